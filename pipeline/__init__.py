@@ -1,0 +1,21 @@
+"""YOLO detectors on TensorRT, or on ONNX Runtime where there is no GPU."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from pipeline.errors import ImageError, PipelineError
+
+if TYPE_CHECKING:
+    from pipeline.results import Detections, Failure
+    from pipeline.runtime.detector import Detector
+
+__all__ = ["Detections", "Detector", "Failure", "ImageError", "PipelineError"]
+
+# Imported on first use, so that `--help` does not wait for NumPy.
+_HOMES = {"Detections": "results", "Failure": "results", "Detector": "runtime.detector"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
+    return getattr(import_module(f"pipeline.{_HOMES[name]}"), name)

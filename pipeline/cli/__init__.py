@@ -1,0 +1,63 @@
+"""The command line. Each command is a module with `configure(parser)` and `run(args) -> exit status`.
+
+Command modules import nothing heavy at the top, so that `--help` is instant. Library code reports through
+`logging.getLogger("pipeline")`, which is printed to stderr here.
+"""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from pipeline.errors import PipelineError
+
+COMMANDS = {
+    "export": "turn a checkpoint or a foreign ONNX file into an end-to-end ONNX detector",
+    "build": "build a TensorRT engine from an ONNX file",
+    "detect": "find objects in images and video",
+    "eval": "measure COCO mAP on a labelled dataset",
+    "bench": "measure speed",
+    "inspect": "describe a model, an engine or this machine",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit 0: all done. 1: finished, but some inputs failed. 2: could not do the job."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="pipeline", description="YOLO detectors on TensorRT and ONNX Runtime.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if words[:1] == [name]:
+            import_module(f"pipeline.cli.{name}").configure(command)
+    args = parser.parse_args(words)
+
+    log, handler = logging.getLogger("pipeline"), logging.StreamHandler()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that drafts are removed
+    try:
+        return int(import_module(f"pipeline.cli.{args.command}").run(args))
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush complains again
+        return 2
+    except KeyboardInterrupt:
+        log.error("interrupted")
+        return 130
+    except MemoryError:
+        log.error("error: out of memory. Free some, or use a smaller batch or image size.")
+        return 2
+    except OSError as error:
+        log.error("error: %s", f"{error.filename}: {error.strerror}" if error.filename else error)
+        return 2
+    except PipelineError as error:
+        log.error("error: %s", error)
+        return 2
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+        log.removeHandler(handler)
+        log.propagate = True

@@ -1,0 +1,1 @@
+"""Decoding, finding and writing images, video and results."""

@@ -1,0 +1,1 @@
+"""Running a model. Imports neither `export` nor `build`, and never torch."""

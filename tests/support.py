@@ -1,0 +1,76 @@
+"""Helpers for tests: shared data, the command line, and matching of detections."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+DATA = Path(os.environ.get("PIPELINE_TEST_DATA", ROOT.parent / "shared" / "data"))
+
+
+def data(*parts):
+    """A file of the third-party test data. Without it the test is skipped, except in CI."""
+    path = DATA.joinpath(*parts)
+    if not path.exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs third-party test data: {'/'.join(parts)}")
+    return path
+
+
+def photos(count=20):
+    """The first COCO photos; the references cover twenty."""
+    return sorted(data("coco-val", "images").iterdir())[:count]
+
+
+def reference(model):
+    return [json.loads(line) for line in data("reference", f"{model}.jsonl").read_text().splitlines()]
+
+
+def cli(*words, cwd=None, **options):
+    """Run a command as a user does, in a process of its own."""
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return subprocess.run(
+        [sys.executable, "-m", "pipeline", *map(str, words)],
+        cwd=cwd,
+        env={**os.environ, "PYTHONPATH": paths},
+        **{"capture_output": True, "text": True, "timeout": 900, **options},
+    )
+
+
+def iou(a, b):
+    """[N,4] and [M,4] -> [N,M]."""
+    a, b = np.reshape(a, (-1, 1, 4)), np.reshape(b, (1, -1, 4))
+    both = np.clip(np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2]), 0, None).prod(-1)
+    return both / ((a[..., 2:] - a[..., :2]).prod(-1) + (b[..., 2:] - b[..., :2]).prod(-1) - both + 1e-12)
+
+
+def share_found(results, records, overlap):
+    """The share of the reference's detections that have one of their class with at least this IoU."""
+    hits = [
+        bool((iou(wanted["box"], found.xyxy[found.class_id == wanted["class_id"]]) >= overlap).any())
+        for found, record in zip(results, records, strict=True)
+        for wanted in record["detections"]
+    ]
+    return sum(hits) / len(hits)
+
+
+def assert_matches(results, records, pixels=1.0, score=0.01):
+    """The same detections as the reference, but for those within 0.005 of the threshold. Returns the pairs."""
+    pairs = []
+    for found, record in zip(results, records, strict=True):
+        assert (found.width, found.height) == (record["width"], record["height"])
+        free = np.ones(len(found), bool)
+        for wanted in record["detections"]:
+            near = free & (found.class_id == wanted["class_id"]) & (abs(found.confidence - wanted["score"]) <= score)
+            near &= abs(found.xyxy - wanted["box"]).max(axis=1) <= pixels
+            assert near.any() or wanted["score"] < 0.255, f"{record['source']} lacks {wanted}"
+            if near.any():
+                free[near.argmax()] = False
+                pairs.append((found, int(near.argmax()), wanted))
+        assert (found.confidence[free] < 0.255).all(), f"{record['source']} has extra {found.xyxy[free]}"
+    assert pairs
+    return pairs
