@@ -70,9 +70,12 @@ class Failure:
     source: str | None
     error: str
 
+    def exception(self) -> ImageError:
+        return ImageError(f"{self.source}: {self.error}" if self.source else self.error)
+
     @property
     def xyxy(self) -> NoReturn:
-        raise ImageError(f"{self.source}: {self.error}" if self.source else self.error)
+        raise self.exception()
 
     confidence = class_id = class_name = xyxy
 

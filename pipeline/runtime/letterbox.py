@@ -43,12 +43,17 @@ def resize(image: np.ndarray, at: Placement) -> np.ndarray:
     return cv2.resize(image, (at.width, at.height), interpolation=cv2.INTER_LINEAR)
 
 
-def letterbox(image: np.ndarray, canvas: Canvas) -> tuple[np.ndarray, Placement]:
-    """An HWC BGR uint8 image as the network's FP32 [3,H,W] RGB input, and where it lies."""
-    at = place(canvas, image.shape[1], image.shape[0])
-    planes = np.full((3, at.canvas_height, at.canvas_width), canvas.pad, np.uint8)
+def lay(image: np.ndarray, at: Placement, pad: int) -> np.ndarray:
+    """An HWC BGR uint8 image as the network's FP32 [3,H,W] RGB input."""
+    planes = np.full((3, at.canvas_height, at.canvas_width), pad, np.uint8)
     planes[:, at.top : at.top + at.height, at.left : at.left + at.width] = resize(image, at).transpose(2, 0, 1)[::-1]
-    return np.divide(planes, np.float32(255), dtype=np.float32), at
+    return np.divide(planes, np.float32(255), dtype=np.float32)
+
+
+def letterbox(image: np.ndarray, canvas: Canvas) -> tuple[np.ndarray, Placement]:
+    """`place` and `lay` in one step."""
+    at = place(canvas, image.shape[1], image.shape[0])
+    return lay(image, at, canvas.pad), at
 
 
 def to_source(points: np.ndarray, placements: np.ndarray, clip: bool = True) -> np.ndarray:

@@ -1,0 +1,81 @@
+"""The ONNX Runtime back end. It runs a graph up to its candidates and does the tail's work in NumPy."""
+
+import threading
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from pipeline import onnxfile
+from pipeline.errors import ImageError, PipelineError
+from pipeline.files import cores
+from pipeline.results import Detections
+from pipeline.runtime.backend import run_by_canvas
+from pipeline.runtime.finish import finish
+from pipeline.runtime.inputs import fit
+from pipeline.runtime.letterbox import Placement, lay
+from pipeline.runtime.masks import trace_on_cpu
+from pipeline.runtime.nms import select_batch
+from pipeline.runtime.request import Request
+from pipeline.spec import INPUT, Spec
+
+
+def session(model: onnx.ModelProto, threads: int | None = None) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads or cores()
+    options.log_severity_level = 4
+    # Compute Q/DQ graphs in float, as written: the integer kernels saturate on processors without VNNI.
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    try:
+        return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    except Exception as error:  # its exception classes share no base
+        raise PipelineError(f"ONNX Runtime cannot load the model ({error}). Export it again.") from error
+
+
+class OnnxBackend:
+    name = "ONNX Runtime on the CPU"
+    gpu = None
+
+    def __init__(self, model: onnx.ModelProto, spec: Spec, request: Request, batch: int | None) -> None:
+        if batch and spec.fixed_batch and batch > spec.fixed_batch:
+            raise PipelineError(f"this model takes at most {spec.fixed_batch} images at once, not {batch}")
+        self._model, self._spec, self._request = onnxfile.detach_tail(model, spec), spec, request
+        self.batch = batch or spec.fixed_batch or 1
+        # An image for each core is faster than all cores on each image, if there are images enough.
+        self.workers = min(cores(), 16)
+        self._sessions = {cores(): session(self._model)}
+        self._lock = threading.Lock()
+
+    def run(self, items: list[Any], alone: bool) -> list[Detections | ImageError]:
+        threads = cores() if alone else cores() // self.workers
+        with self._lock:
+            if threads not in self._sessions:
+                self._sessions[threads] = session(self._model, threads)
+            infer = partial(self._infer, self._sessions[threads])
+        images, results = [], {}
+        for number, item in enumerate(items):
+            try:
+                images.append((number, *fit(item, self._spec.canvas, self._request.bit_depth)))
+            except ImageError as error:
+                results[number] = error.with_traceback(None)
+        found = run_by_canvas(images, self.batch, infer) | results
+        return [found[number] for number in range(len(items))]
+
+    def admit(self, array: Any, copy: bool) -> Any:
+        return array  # `fit` refuses it
+
+    def close(self) -> None:
+        self._sessions.clear()
+
+    def _infer(
+        self, runner: onnxruntime.InferenceSession, pixels: Sequence[np.ndarray], placements: Sequence[Placement]
+    ) -> list[Detections]:
+        spec = self._spec
+        planes = [lay(image, at, spec.canvas.pad) for image, at in zip(pixels, placements, strict=True)]
+        planes += planes[-1:] * ((spec.fixed_batch or 0) - len(planes))
+        outputs = runner.run(None, {INPUT: np.stack(planes) if len(planes) > 1 else planes[0][None]})
+        trace = partial(trace_on_cpu, outputs[4]) if spec.task == "segment" else None
+        return finish(select_batch(spec, self._request, outputs), placements, spec, self._request, trace)
