@@ -1,0 +1,48 @@
+"""What the tracer needs to know about a family of checkpoints."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from pipeline.export.heads.base import Head
+from pipeline.graph import Tensor
+from pipeline.spec import Canvas, Resize
+
+
+class Source(nn.Module, ABC):
+    """A loaded model. Calling it gives the head's raw outputs, from layers rearranged for speed."""
+
+    family: str
+    classes: int
+    stride: int  # of the coarsest map
+    resize: Resize = "center"
+    any_size = True  # whether one traced graph can serve several canvases
+
+    @abstractmethod
+    def head(self, outputs: list[Tensor], canvas: Canvas) -> Head:
+        """The adapter for the traced outputs."""
+
+    @abstractmethod
+    def reference(self, images: torch.Tensor) -> Sequence[torch.Tensor]:
+        """The predictions of the untouched model, as `check.Reference` describes them."""
+
+
+def head_inputs(layers: Any, x: Any) -> list[torch.Tensor]:
+    """Run all layers but the last. In every YOLO, a layer's `f` lists those that feed it; -1 is the one before."""
+    outputs: list[torch.Tensor] = []
+    *body, head = layers
+    for layer in body:
+        if layer.f != -1:
+            x = outputs[layer.f] if isinstance(layer.f, int) else [x if i == -1 else outputs[i] for i in layer.f]
+        x = layer(x)
+        outputs.append(x)
+    return [outputs[index] for index in head.f]
+
+
+def corners(boxes: torch.Tensor) -> torch.Tensor:
+    """Centre and size [...,4] as x1, y1, x2, y2."""
+    centre, half = boxes[..., :2], boxes[..., 2:4] / 2
+    return torch.cat([centre - half, centre + half], -1)

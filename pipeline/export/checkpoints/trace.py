@@ -1,0 +1,111 @@
+"""From a checkpoint to a `Network`."""
+
+import io
+import logging
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+
+from pipeline.errors import PipelineError
+from pipeline.export import sizes
+from pipeline.export.check import TRACED_BATCH, Reference
+from pipeline.export.checkpoints import classic, modern
+from pipeline.export.checkpoints.classic_layers import Model
+from pipeline.export.checkpoints.load import load
+from pipeline.export.checkpoints.source import Source
+from pipeline.export.checkpoints.unpickle import EXPORT_IT_YOURSELF
+from pipeline.export.heads.base import Network
+from pipeline.export.names import as_names, numbered
+from pipeline.export.simplify import simplify
+from pipeline.export.sizes import Size
+from pipeline.graph import OPSET, to_graph
+from pipeline.spec import INPUT, Canvas
+
+log = logging.getLogger("pipeline")
+
+
+def open_checkpoint(path: Path, size: Size | None = None, aspect: bool = False) -> tuple[Network, Reference]:
+    try:
+        with torch.no_grad(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the tracer warns of every constant; the self-check is the judge
+            return _open(path, size, aspect)
+    except (AttributeError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise PipelineError(
+            f"the layers in {path} do not run as their names promise ({type(error).__name__}: {error!s:.200}), "
+            f"so they were made by changed code. {EXPORT_IT_YOURSELF}"
+        ) from error
+
+
+def _open(path: Path, size: Size | None, aspect: bool) -> tuple[Network, Reference]:
+    checkpoint = load(path)
+    model = checkpoint.model
+    source = (classic.Classic(model) if isinstance(model, Model) else modern.source(model)).eval()
+    size = sizes.aligned(size, source.stride) if size else _default_size(checkpoint.trained_size, source.stride)
+    smaller = sizes.smaller_canvases(size, source.stride) if aspect else ()
+    if aspect and not (smaller and source.any_size):
+        raise PipelineError(f"{source.family} at {sizes.show_size(size)} takes no smaller canvas. Leave out --aspect.")
+    canvas = Canvas(*size, resize=source.resize, smaller=smaller)
+
+    def reference(images: np.ndarray) -> list[np.ndarray]:
+        with torch.no_grad():
+            return [tensor.numpy() for tensor in source.reference(torch.from_numpy(images))]
+
+    graph = to_graph(simplify(_trace(source, canvas)))
+    names = _names(getattr(model, "names", None), source.classes)
+    return Network(graph, source.head(list(graph.outputs), canvas), source.family, names, canvas), reference
+
+
+def _default_size(trained: object, stride: int) -> Size:
+    sides = list(trained) if isinstance(trained, list | tuple) else [trained]
+    known = len(sides) in (1, 2) and all(isinstance(side, int) and 0 < side <= sizes.MAX_SIDE for side in sides)
+    # The trainers take the larger of two sides, and round it up to the stride.
+    size = sizes.round_up((max(sides), max(sides)) if known else sizes.DEFAULT_SIZE, stride)
+    reason = "as the checkpoint was trained" if known else "since the checkpoint does not say what it was trained at"
+    log.info("size %s, %s (--imgsz changes it)", sizes.show_size(size), reason)
+    return size
+
+
+def _names(stored: object, count: int) -> tuple[str, ...]:
+    try:
+        names = as_names(stored, "the checkpoint")
+    except PipelineError:
+        names = ()
+    if len(names) == count:
+        return names
+    log.warning("the checkpoint does not name its %d classes, so they are numbered unless --names is given", count)
+    return numbered(count)
+
+
+class _ChunksAsSplits(torch.overrides.TorchFunctionMode):
+    """`chunk` exports as shape arithmetic and slices; a `split` of the channels is one node."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.chunk and args[2:] == (1,):
+            tensor, parts, _ = args
+            return tensor.split([int(part.shape[1]) for part in tensor.chunk(parts, 1)], 1)
+        return func(*args, **(kwargs or {}))
+
+
+def _trace(source: Source, canvas: Canvas) -> onnx.ModelProto:
+    axes = {0: "batch", 2: "height", 3: "width"} if canvas.smaller else {0: "batch"}
+    file: Any = io.BytesIO()
+    with _ChunksAsSplits():
+        torch.onnx.export(
+            source,
+            (torch.zeros(TRACED_BATCH, 3, canvas.height, canvas.width),),
+            file,
+            input_names=[INPUT],
+            dynamic_axes={INPUT: axes},
+            opset_version=OPSET,
+            dynamo=False,  # the newer exporter writes an invalid graph at this opset
+        )
+    model = onnx.load_from_string(file.getvalue())
+    for output in model.graph.output:
+        for dimension in output.type.tensor_type.shape.dim:
+            dimension.ClearField("dim_param")  # the tracer's made-up symbols would hide the true sizes
+    return model

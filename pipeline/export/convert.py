@@ -1,0 +1,121 @@
+"""The whole export: source, network, candidates, tail, self-check, file."""
+
+import logging
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from pipeline import onnxfile
+from pipeline.errors import PipelineError, require
+from pipeline.export.candidates import add_candidates, candidate_count
+from pipeline.export.check import Reference, check
+from pipeline.export.heads.base import Network
+from pipeline.export.names import fitting
+from pipeline.export.sizes import Size, show_size
+from pipeline.export.tails import attach_tail
+from pipeline.files import sha256
+from pipeline.spec import Origin, Spec, Tail, Task, Thresholds
+
+log = logging.getLogger("pipeline")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for. Whatever is left out follows from the model."""
+
+    size: Size | None = None
+    aspect: bool = False
+    names: tuple[str, ...] | None = None
+    tail: Tail | None = None
+    thresholds: dict[str, Any] = field(default_factory=dict)  # fields of `Thresholds`
+    foreign: Any = None  # how to read an ONNX file made elsewhere
+    foreign_flags: tuple[str, ...] = ()  # the flags given that only such a file can honour
+
+
+def output_path(source: Path, given: Path | None) -> Path:
+    """Where the export goes: never over its source, and over another tool's file only on request."""
+    target = given or source.with_suffix(".e2e.onnx" if _is_onnx(source) else ".onnx")
+    if not _is_onnx(target) or target.is_dir():
+        raise PipelineError(f"-o takes the name of an .onnx file, not {target}")
+    if target.exists() and target.samefile(source):
+        raise PipelineError(f"{target} is the input. Name another output with -o.")
+    if target.exists() and not given and not _is_ours(target):
+        raise PipelineError(f"{target} exists and was not made by this command. Name the output with -o.")
+    return target
+
+
+def convert(source: Path, target: Path, request: Request) -> Spec:
+    Thresholds(**request.thresholds)  # refuse bad values before the slow part
+    model, spec = onnxfile.load(source) if _is_onnx(source) else (None, None)
+    if request.foreign_flags and (model is None or spec):
+        raise PipelineError(
+            f"{', '.join(request.foreign_flags)}: only for ONNX files made by other tools, and {source} "
+            "describes itself. Leave that out."
+        )
+    if model and spec:
+        model, spec = _change_tail(model, spec, request)
+    else:
+        network, reference = _adopt(source, request) if model else _open_checkpoint(source, request)
+        if request.names:
+            network.names = fitting(request.names, len(network.names))
+        tail = _tail(request, network.head.task, network.head.end_to_end, "efficient")
+        origin = Origin(source.name, sha256(source))
+        model, spec = add_candidates(network, Thresholds(**request.thresholds), tail, origin)
+        model = attach_tail(model, spec)
+        log.info("checking the graph against %s", source.name)
+        check(model, spec, reference)
+    onnxfile.save(model, spec, target)
+    return spec
+
+
+def _is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx"
+
+
+def _is_ours(path: Path) -> bool:
+    try:
+        return onnxfile.load(path)[1] is not None
+    except PipelineError:
+        return False
+
+
+def _open_checkpoint(source: Path, request: Request) -> tuple[Network, Reference]:
+    require("torch", "export")
+    from pipeline.export.checkpoints.trace import open_checkpoint
+
+    return open_checkpoint(source, request.size, request.aspect)
+
+
+def _adopt(source: Path, request: Request) -> tuple[Network, Reference]:
+    if request.aspect:
+        raise PipelineError("--aspect needs the PyTorch checkpoint: an ONNX file has its size built in")
+    from pipeline.export.foreign import adopt
+
+    return adopt(source, request.foreign)
+
+
+def _tail(request: Request, task: Task, end_to_end: bool, default: Tail) -> Tail:
+    if end_to_end and (flags := [f"--{name}" for name in ("iou", "agnostic") if name in request.thresholds]):
+        raise PipelineError(f"this model needs no NMS, so {' and '.join(flags)} would do nothing. Leave that out.")
+    if task == "detect":
+        return request.tail or default
+    if request.tail not in (None, "runtime"):
+        raise PipelineError(f"--nms {request.tail} yields only upright boxes. For a {task} model use --nms runtime.")
+    return "runtime"
+
+
+def _change_tail(model: onnx.ModelProto, spec: Spec, request: Request) -> tuple[onnx.ModelProto, Spec]:
+    """One of our own files with other thresholds, names or tail. Its network was checked when it was made."""
+    canvas = spec.canvas
+    size = canvas.height, canvas.width
+    if request.size not in (None, size) or (request.aspect and not canvas.smaller):
+        raise PipelineError(f"this file's size, {show_size(size)}, is built in. Export {spec.origin.name} instead.")
+    tail = _tail(request, spec.task, spec.end_to_end, spec.tail)
+    thresholds = replace(spec.thresholds, **request.thresholds)
+    rows, columns = map(min, zip(size, *canvas.smaller, strict=True))
+    count = candidate_count(thresholds, tail, spec.anchors * rows * columns // (canvas.height * canvas.width))
+    names = fitting(request.names or spec.names, len(spec.names))
+    spec = replace(spec, names=names, tail=tail, thresholds=thresholds, candidates=count)
+    return attach_tail(onnxfile.detach_tail(model, spec), spec), spec

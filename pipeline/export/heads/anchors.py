@@ -1,0 +1,47 @@
+"""The anchor-based head of classic YOLOv5 and YOLOv7: objectness times class, and boxes scaled from priors."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.export.heads.base import Chosen, Decoded, Head, cell_table, flatten
+from pipeline.graph import Ops, Tensor
+from pipeline.spec import Canvas
+
+
+@dataclass
+class AnchorHead(Head):
+    box_maps: list[Tensor]  # per level [B,n*5,H,W]: logits of x, y, width, height and objectness
+    class_maps: list[Tensor]  # per level [B,n*classes,H,W]; none if objectness is the score
+    strides: list[int]
+    priors: np.ndarray  # [levels,n,2]: widths and heights in pixels
+    classes: int
+    canvas: Canvas
+
+    def anchors(self, height: int, width: int) -> int:
+        return self.priors.shape[1] * sum((height // stride) * (width // stride) for stride in self.strides)
+
+    def rank(self, ops: Ops) -> Tensor:
+        score = ops("Sigmoid", ops("Gather", flatten(ops, self.box_maps, 5), 4, axis=2))
+        if not self.class_maps:
+            return score
+        best = [ops.reduce("ReduceMax", flatten(ops, [level], self.classes), 2) for level in self.class_maps]
+        return ops("Mul", score, ops("Sigmoid", ops.concat(best, axis=1)))
+
+    def decode(self, ops: Ops, chosen: Chosen) -> Decoded:
+        doubled = ops("Mul", ops("Sigmoid", ops.slice(chosen.cells(self.box_maps, 5), 0, 4)), 2.0)
+        offset, scale = ops.slice(doubled, 0, 2), ops.slice(doubled, 2, 4)
+        known = chosen.grid(self.box_maps, [self._table(level) for level in range(len(self.strides))])
+        centre = ops("Mul", ops("Add", ops("Sub", offset, 0.5), ops.slice(known, 0, 2)), ops.slice(known, 2, 3))
+        size = ops("Mul", ops("Mul", scale, scale), ops.slice(known, 3, 5))
+        if self.class_maps:
+            classes = ops("ArgMax", chosen.cells(self.class_maps, self.classes), axis=2, keepdims=0)
+        else:
+            classes = ops("Mul", chosen.index, 0)
+        return Decoded(ops.corners(centre, size), chosen.rank, classes)
+
+    def _table(self, level: int) -> np.ndarray:
+        """[H,W,n,5]: each anchor's column, row, stride, width and height."""
+        priors = self.priors[level]
+        cells = cell_table(self.canvas, self.strides[level])[:, :, None].repeat(len(priors), axis=2)
+        return np.concatenate([cells, np.broadcast_to(priors, (*cells.shape[:3], 2))], axis=-1)
