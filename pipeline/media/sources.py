@@ -1,6 +1,6 @@
 """From what a user names to the inputs of a job, in an order that is the same on every run and machine."""
 
-# ruff: noqa: PTH
+# ruff: noqa: PTH112, PTH113, PTH116, PTH118, PTH123
 # Paths stay strings: pathlib would take longer than the file system does.
 
 import fnmatch
