@@ -45,7 +45,8 @@ def run(args: argparse.Namespace) -> int:
     args.imgsz = None if size is None else parse_size(size)
     args.names = None if args.names is None else read_names(args.names)
 
-    from pipeline.cli.discover import model_for
+    from pipeline.cli.discover import WEIGHTS, model_for
+    from pipeline.export.checkpoints.download import locate
     from pipeline.export.convert import Request, convert, output_path
 
     limits = {name: getattr(args, name) for name in ("conf", "iou", "max_det", "agnostic")}
@@ -56,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
         tail=args.nms,
         thresholds={name: value for name, value in limits.items() if value is not None},
     )
-    source = model_for("export", args.model or args.weights)
+    source = locate(model_for("export", args.model or args.weights), WEIGHTS)
     target = output_path(source, args.output)
     spec = convert(source, target, request)
     shape = f"{spec.canvas.height}x{spec.canvas.width}"

@@ -12,8 +12,10 @@ from pipeline.errors import require
 from pipeline.export.checkpoints.source import Source, corners, head_inputs
 from pipeline.export.heads.base import Head
 from pipeline.export.heads.distances import DistanceHead
+from pipeline.export.heads.pairs import OneToOneHead, QueryHead
+from pipeline.export.heads.tasks import AngleHead, KeypointHead, MaskHead
 from pipeline.graph import Tensor
-from pipeline.spec import Canvas
+from pipeline.spec import MAX_CANDIDATES, Canvas
 
 # Layers that only compute. Left out: those that download (TorchVision) and those that need text prompts.
 _LAYERS = """
@@ -27,6 +29,17 @@ _LAYERS = """
     DetectionModel OBBModel PoseModel RTDETRDetectionModel SegmentationModel
 """
 _HOMES = ("modules.block", "modules.conv", "modules.head", "modules.transformer", "tasks")
+
+# The first of these layers that a model holds gives it its name. YOLOv3 has none of them.
+_FAMILIES = {
+    "v10Detect": "YOLOv10",
+    "A2C2f": "YOLO12",
+    "C3k2": "YOLO11",
+    "RepNCSPELAN4": "YOLOv9",
+    "C2f": "YOLOv8",
+    "C3": "YOLOv5u",
+    "ConvTranspose2d": "YOLOv6",
+}
 
 
 @cache
@@ -45,27 +58,98 @@ def layer_class(pickled: str) -> type[nn.Module] | None:
 
 
 def source(model: Any) -> Source:
-    return Yolo(model)
+    return Detr(model) if type(model.model[-1]).__name__ == "RTDETRDecoder" else Yolo(model)
 
 
 class Yolo(Source):
     def __init__(self, model: Any) -> None:
         super().__init__()
         head = model.model[-1]
-        head.shape, head.export, head.xyxy = None, False, False  # the saved grid is stale
+        # A model that was switched to its ordinary head may never have trained the one-to-one head.
+        wanted = vars(head).get("_end2end", True) or head.cv2 is None
+        self.end_to_end = head.end2end = wanted and getattr(head, "one2one_cv2", None) is not None
+        head.shape, head.max_det = None, MAX_CANDIDATES  # the saved grid is stale
+        head.export = head.xyxy = head.agnostic_nms = False
         self.original, self.fused = model, deepcopy(model).fuse(verbose=False)
-        self.family, self.classes = "YOLOv8", head.nc
+
+        held = {type(layer).__name__ for layer in model.modules()}
+        family = next((name for layer, name in _FAMILIES.items() if layer in held), "YOLOv3u")
+        self.family = "YOLO26" if head.reg_max == 1 else family
+        self.kind, self.classes = type(head).__name__, head.nc
         self.strides = [int(stride) for stride in head.stride]
         self.stride = max(self.strides)
 
     def forward(self, images: torch.Tensor) -> list[torch.Tensor]:
+        """For each level the box map, then the class maps, then the task's maps; last, any mask prototypes."""
         head, features = self.fused.model[-1], head_inputs(self.fused.model, images)
-        return [layer(x) for branch in (head.cv2, head.cv3) for layer, x in zip(branch, features, strict=True)]
+
+        def branch(name: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+            layers = getattr(head, f"one2one_{name}" if self.end_to_end else name)
+            return [layer(x) for layer, x in zip(layers, inputs, strict=True)]
+
+        outputs = branch("cv2", features) + branch("cv3", features)
+        if self.kind == "Pose26":
+            outputs += branch("cv4_kpts", branch("cv4", features))
+        elif hasattr(head, "cv4"):
+            outputs += branch("cv4", features)
+        if self.kind.startswith("Segment"):
+            outputs.append(head.proto(features if self.kind == "Segment26" else features[0]))
+        return outputs
 
     def head(self, outputs: list[Tensor], canvas: Canvas) -> Head:
-        n = len(self.strides)
-        return DistanceHead(outputs[:n], outputs[n:], self.strides, self.classes, self.fused.model[-1].reg_max, canvas)
+        saved, levels = self.fused.model[-1], len(self.strides)
+        box_maps, class_maps, maps = (outputs[i * levels : (i + 1) * levels] for i in range(3))
+        boxes = DistanceHead(box_maps, class_maps, self.strides, self.classes, saved.reg_max, canvas)
+        head: Head = boxes
+        if self.kind.startswith("Segment"):
+            head = MaskHead(boxes, maps, outputs[-1])
+        elif self.kind.startswith("Pose"):
+            points, columns = saved.kpt_shape
+            gain, shift = (1.0, 0.0) if self.kind == "Pose26" else (2.0, -0.5)
+            head = KeypointHead(boxes, maps, points, columns, gain, shift)
+        elif self.kind.startswith("OBB"):
+            head = AngleHead(boxes, maps, in_radians=self.kind == "OBB26")
+        return OneToOneHead(head, class_maps, self.classes) if self.end_to_end else head
 
     def reference(self, images: torch.Tensor) -> list[torch.Tensor]:
-        rows = self.original(images)[0].transpose(1, 2)
-        return [corners(rows), rows[..., 4:]]
+        output = self.original(images)[0]
+        rows, *protos = output if self.kind.startswith("Segment") else [output]
+        if self.end_to_end:
+            boxes = corners(rows) if self.kind.startswith("OBB") else rows[..., :4]
+            scores, extras = _score_table(rows, self.classes), rows[..., 6:]
+        else:
+            rows = rows.transpose(1, 2)
+            boxes, scores, extras = corners(rows), rows[..., 4 : 4 + self.classes], rows[..., 4 + self.classes :]
+        if self.kind.startswith("Pose") and self.original.model[-1].kpt_shape[1] == 2:
+            extras = nn.functional.pad(extras.unflatten(2, (-1, 2)), (0, 1), value=1).flatten(2)
+        return [boxes, scores, extras, *protos] if extras.shape[2] else [boxes, scores]
+
+
+class Detr(Source):
+    family, resize = "RT-DETR", "stretch"
+    any_size = False  # it is trained on stretched pictures, and its position codes are traced for one size
+    stride = 32
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        head = model.model[-1]
+        head.shapes, head.export, head.dynamic = [], False, False
+        self.original, self.fused, self.classes = model, deepcopy(model).fuse(verbose=False), head.nc
+
+    def forward(self, images: torch.Tensor) -> list[torch.Tensor]:
+        boxes, logits = self.fused.model[-1](head_inputs(self.fused.model, images))[1][:2]
+        return [boxes[0], logits[0]]
+
+    def head(self, outputs: list[Tensor], canvas: Canvas) -> Head:
+        decoder = self.fused.model[-1]
+        queries = min(decoder.num_queries, decoder.anchors.shape[1])
+        return QueryHead(outputs[0], outputs[1], queries, self.classes, canvas)
+
+    def reference(self, images: torch.Tensor) -> list[torch.Tensor]:
+        rows, (height, width) = self.original(images)[0], images.shape[2:]
+        return [corners(rows) * torch.tensor([width, height] * 2), _score_table(rows, self.classes)]
+
+
+def _score_table(rows: torch.Tensor, classes: int) -> torch.Tensor:
+    """From rows of box, score and class id to [B,rows,classes]."""
+    return nn.functional.one_hot(rows[..., 5].long(), classes) * rows[..., 4:5]

@@ -44,6 +44,9 @@ def open_checkpoint(path: Path, size: Size | None = None, aspect: bool = False) 
 def _open(path: Path, size: Size | None, aspect: bool) -> tuple[Network, Reference]:
     checkpoint = load(path)
     model = checkpoint.model
+    channels = next((layer.in_channels for layer in model.modules() if isinstance(layer, torch.nn.Conv2d)), 0)
+    if channels not in (3, 12):  # 12 behind a layer that moves 2x2 blocks into channels
+        raise PipelineError(f"{path} takes {channels}-channel images. Only RGB models can be exported.")
     source = (classic.Classic(model) if isinstance(model, Model) else modern.source(model)).eval()
     size = sizes.aligned(size, source.stride) if size else _default_size(checkpoint.trained_size, source.stride)
     smaller = sizes.smaller_canvases(size, source.stride) if aspect else ()
@@ -94,10 +97,13 @@ class _ChunksAsSplits(torch.overrides.TorchFunctionMode):
 def _trace(source: Source, canvas: Canvas) -> onnx.ModelProto:
     axes = {0: "batch", 2: "height", 3: "width"} if canvas.smaller else {0: "batch"}
     file: Any = io.BytesIO()
+    example = torch.zeros(TRACED_BATCH, 3, canvas.height, canvas.width)
+    if not source.any_size:
+        source(example)  # fills its tables for this size, which are then traced as constants
     with _ChunksAsSplits():
         torch.onnx.export(
             source,
-            (torch.zeros(TRACED_BATCH, 3, canvas.height, canvas.width),),
+            (example,),
             file,
             input_names=[INPUT],
             dynamic_axes={INPUT: axes},

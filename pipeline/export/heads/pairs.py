@@ -1,0 +1,70 @@
+"""Heads that need no NMS. They keep the best pairs of box and class, so one box may come back under two classes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.export.heads.base import Chosen, Decoded, Head
+from pipeline.graph import Ops, Tensor
+from pipeline.spec import Canvas
+
+
+@dataclass
+class OneToOneHead(Head):
+    """YOLOv10 and YOLO26: the maps of an ordinary head, trained to fire once for each object."""
+
+    inner: Head
+    class_maps: list[Tensor]
+    classes: int
+    end_to_end = True
+
+    def __post_init__(self) -> None:
+        self.task, self.extras = self.inner.task, self.inner.extras
+
+    def anchors(self, height: int, width: int) -> int:
+        return self.inner.anchors(height, width)
+
+    def rank(self, ops: Ops) -> Tensor:
+        return self.inner.rank(ops)
+
+    def decode(self, ops: Ops, chosen: Chosen) -> Decoded:
+        found = self.inner.decode(ops, chosen)
+        rows, scores, classes = _best_pairs(ops, chosen, chosen.cells(self.class_maps, self.classes), self.classes)
+        extras = _take(ops, found.extras, rows, self.extras) if self.extras else None
+        return Decoded(_take(ops, found.boxes, rows, 4), scores, classes, extras, found.protos)
+
+
+@dataclass
+class QueryHead(Head):
+    """RT-DETR."""
+
+    boxes: Tensor  # [B,queries,4]: centre and size, as shares of the canvas
+    logits: Tensor  # [B,queries,classes]
+    queries: int
+    classes: int
+    canvas: Canvas
+    end_to_end = True
+
+    def anchors(self, height: int, width: int) -> int:
+        return self.queries
+
+    def rank(self, ops: Ops) -> Tensor:
+        return ops.reduce("ReduceMax", self.logits, 2)
+
+    def decode(self, ops: Ops, chosen: Chosen) -> Decoded:
+        rows, scores, classes = _best_pairs(ops, chosen, chosen.rows(self.logits, self.classes), self.classes)
+        sides = np.array([self.canvas.width, self.canvas.height] * 2, np.float32)
+        boxes = ops("Mul", _take(ops, chosen.rows(self.boxes, 4), rows, 4), sides)
+        return Decoded(ops.corners(ops.slice(boxes, 0, 2), ops.slice(boxes, 2, 4)), scores, classes)
+
+
+def _best_pairs(ops: Ops, chosen: Chosen, logits: Tensor, classes: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Rows, scores and classes of the K best among `logits` [B,K,classes]. No other anchor can hold a better one."""
+    count = chosen.index.inputs[0].inputs[1]  # the first TopK's K, which can be changed in a finished graph
+    best, index = ops("TopK", ops("Reshape", logits, [0, -1]), count, axis=1, outputs=2)
+    rows = ops("Div", index, classes)
+    return rows, ops("Sigmoid", best), ops("Sub", index, ops("Mul", rows, classes))
+
+
+def _take(ops: Ops, tensor: Tensor, rows: Tensor, columns: int) -> Tensor:
+    return ops("GatherElements", tensor, ops("Tile", ops("Unsqueeze", rows, [2]), [1, 1, columns]), axis=1)
