@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import resources
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -42,10 +42,9 @@ class Gpu:
         device = call(driver.cuDeviceGet, ordinal)
         self.name: str = call(driver.cuDeviceGetName, 128, device).split(b"\0")[0].decode()
         kinds = driver.CUdevice_attribute
-        self.compute_capability = "{}.{}".format(
-            call(driver.cuDeviceGetAttribute, kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device),
-            call(driver.cuDeviceGetAttribute, kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device),
-        )
+        major = call(driver.cuDeviceGetAttribute, kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+        minor = call(driver.cuDeviceGetAttribute, kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
+        self.compute_capability = f"{major}.{minor}"
         # Never released: TensorRT keeps state in the context for the life of the process.
         self.context = call(driver.cuDevicePrimaryCtxRetain, device)
 
@@ -57,16 +56,14 @@ class Gpu:
         finally:
             driver.cuCtxPopCurrent()
 
-    def own(self, owner: object, destroy: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
-        """Call `destroy` in this context when `owner` is collected, or earlier when the result is called."""
+    def own(self, owner: object, destroy: Callable[..., Any], *arguments: Any) -> None:
+        """Call `destroy` in this context when `owner` is collected."""
 
         def finish() -> None:
             with suppress(PipelineError), self.current():
                 destroy(*arguments)
 
-        finalizer = weakref.finalize(owner, finish)
-        finalizer.atexit = False  # the driver frees all at exit, and may be gone by then
-        return finalizer
+        weakref.finalize(owner, finish).atexit = False  # at exit the driver frees all, and other threads may still run
 
     def allocate(self, size: int) -> "Buffer":
         return Buffer(self, size)
@@ -87,7 +84,7 @@ class Buffer:
         self.size = size
         with gpu.current():
             self.pointer = int(call(driver.cuMemAlloc, max(size, 1)))
-        self.free = gpu.own(self, driver.cuMemFree, self.pointer)
+        gpu.own(self, driver.cuMemFree, self.pointer)
 
 
 class Mirror(Buffer):
@@ -105,6 +102,14 @@ class Mirror(Buffer):
 
     def download(self, stream: "Stream", size: int) -> None:
         call(driver.cuMemcpyDtoHAsync, self._address, self.pointer, size, stream.handle)
+
+
+Memory = TypeVar("Memory", bound=Buffer)
+
+
+def grown(gpu: Gpu, buffer: Memory | None, size: int, kind: type[Memory]) -> Memory:
+    """`buffer` if it holds `size` bytes, else a new one with room to spare."""
+    return buffer if buffer and buffer.size >= size else kind(gpu, size + size // 4)
 
 
 class Lease:
@@ -141,10 +146,19 @@ class Stream:
         with gpu.current():
             flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value
             self.handle = call(driver.cuStreamCreateWithPriority, flags, -1 if urgent else 0)
+            events = driver.CUevent_flags
+            flags = events.CU_EVENT_BLOCKING_SYNC.value | events.CU_EVENT_DISABLE_TIMING.value
+            self._done = call(driver.cuEventCreate, flags)
         gpu.own(self, driver.cuStreamDestroy, self.handle)
+        gpu.own(self, driver.cuEventDestroy, self._done)
 
-    def synchronize(self) -> None:
-        call(driver.cuStreamSynchronize, self.handle)
+    def synchronize(self, spin: bool = True) -> None:
+        """Wait for the stream. Spinning returns sooner; sleeping leaves the core to other threads."""
+        if spin:
+            call(driver.cuStreamSynchronize, self.handle)
+        else:
+            call(driver.cuEventRecord, self._done, self.handle)
+            call(driver.cuEventSynchronize, self._done)
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
         """Record what `enqueue` puts on this stream as a CUDA graph, and return a function that replays it."""

@@ -1,0 +1,80 @@
+// Lays a batch of 8-bit images of any sizes, strides and orientations on their canvas: [B,3,H,W], RGB, 0 to 1.
+// Grid: (pixels of the canvas / block size, images).
+
+struct Image {  // `DeviceImage`, then `Placement`
+    const unsigned char *data, *chroma;
+    long long row_stride, pixel_stride, channel_stride;
+    int orientation;
+    float kr, kb;
+    int full_range;
+    int columns, rows;  // upright; fewer than the source's if the host has shrunk it already
+    int source_width, source_height, width, height, left, top, canvas_width, canvas_height;
+};
+
+struct Rgb { float r, g, b; };
+
+__device__ float level(float value) { return rintf(fminf(fmaxf(value, 0.f), 255.f)); }
+
+// The pixel at (x, y) of the upright image.
+__device__ Rgb fetch(const Image& image, int x, int y) {
+    const int o = image.orientation;
+    if (o == 2 || o == 3 || o == 6 || o == 7) x = image.columns - 1 - x;
+    if (o == 3 || o == 4 || o == 7 || o == 8) y = image.rows - 1 - y;
+    const int column = o > 4 ? y : x, row = o > 4 ? x : y;
+    const unsigned char* p = image.data + row * image.row_stride + column * image.pixel_stride;
+    if (!image.chroma) return {float(p[0]), float(p[image.channel_stride]), float(p[2 * image.channel_stride])};
+
+    const unsigned char* c = image.chroma + (row / 2) * image.row_stride + (column & ~1) * image.pixel_stride;
+    const float luma = image.full_range ? p[0] : (p[0] - 16) * (255.f / 219), gain = image.full_range ? 2 : 255.f / 112;
+    const float blue = (c[0] - 128) * gain * (1 - image.kb), red = (c[image.pixel_stride] - 128) * gain * (1 - image.kr);
+    const float green = -(image.kr * red + image.kb * blue) / (1 - image.kr - image.kb);
+    return {level(luma + red), level(luma + green), level(luma + blue)};
+}
+
+// The two source pixels around the centre of pixel `at`, and the second one's weight. Whole numbers keep this exact
+// where FP32 would be off by a grey level.
+struct Taps { int first, second; float weight; };
+
+__device__ Taps taps(int at, int size, int source_size) {
+    const long long twice = 2 * size, scaled = (2ll * at + 1) * source_size - size;
+    if (scaled <= 0) return {0, 0, 0.f};
+    const int first = int(scaled / twice);
+    return {first, min(first + 1, source_size - 1), float(int(scaled - first * twice)) / float(2 * size)};
+}
+
+__device__ Rgb mix(Rgb a, Rgb b, float t) { return {a.r + (b.r - a.r) * t, a.g + (b.g - a.g) * t, a.b + (b.b - a.b) * t}; }
+
+__device__ void store(void* output, long long at, float grey, int half) {
+    const float value = rintf(grey) / 255.f;
+    if (half) {
+        unsigned short bits;
+        asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+        static_cast<unsigned short*>(output)[at] = bits;
+    } else {
+        static_cast<float*>(output)[at] = value;
+    }
+}
+
+extern "C" __global__ void letterbox(const Image* __restrict__ images, void* output, int height, int width, int pad, int half) {
+    const int pixel = blockIdx.x * blockDim.x + threadIdx.x, area = height * width;
+    if (pixel >= area) return;
+    const Image& image = images[blockIdx.y];
+    const int x = pixel % width - image.left, y = pixel / width - image.top;
+
+    Rgb colour = {float(pad), float(pad), float(pad)};
+    if (x >= 0 && x < image.width && y >= 0 && y < image.height) {
+        if (image.width == image.columns && image.height == image.rows) {
+            colour = fetch(image, x, y);
+        } else {
+            const Taps across = taps(x, image.width, image.columns), down = taps(y, image.height, image.rows);
+            colour = mix(
+                mix(fetch(image, across.first, down.first), fetch(image, across.second, down.first), across.weight),
+                mix(fetch(image, across.first, down.second), fetch(image, across.second, down.second), across.weight),
+                down.weight);
+        }
+    }
+    const long long at = 3ll * area * blockIdx.y + pixel;
+    store(output, at, colour.r, half);
+    store(output, at + area, colour.g, half);
+    store(output, at + 2ll * area, colour.b, half);
+}

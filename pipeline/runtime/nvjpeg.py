@@ -1,0 +1,61 @@
+"""nvJPEG's batch decoder, called directly: one call for a batch, into our own memory, with the GIL released."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import byref, c_char_p, c_size_t, c_void_p
+from functools import cache
+
+import numpy as np
+
+from pipeline.errors import PipelineError, install_command, require
+from pipeline.runtime.cuda import OUT_OF_MEMORY, Gpu, Stream
+
+HARDWARE, CUDA = 3, 2  # back ends: the fixed-function decoder of data-centre GPUs, and kernels that run on any GPU
+_RGB_INTERLEAVED = 5
+_SMOOTH_CHROMA = 1 << 5  # upsample as libjpeg does
+_ALLOCATOR_FAILURE = 5
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    finder = require("cuda.pathfinder", "gpu")
+    try:
+        return ctypes.CDLL(finder.load_nvidia_dynamic_lib("nvjpeg").abs_path)
+    except (finder.DynamicLibNotFoundError, OSError) as error:
+        raise PipelineError(f"cannot load nvJPEG. Install it: {install_command('gpu')}") from error
+
+
+class Codec:
+    """A library handle, which threads share. `available` is False if this GPU lacks the back end."""
+
+    def __init__(self, gpu: Gpu, backend: int) -> None:
+        self.gpu, self.backend, self.handle = gpu, backend, c_void_p()
+        with gpu.current():
+            self.available = not _library().nvjpegCreateEx(backend, None, None, _SMOOTH_CHROMA, byref(self.handle))
+        if self.available:
+            gpu.own(self, _library().nvjpegDestroy, self.handle)
+
+
+class BatchDecoder:
+    """For one thread at a time, with the GPU's CUDA context current."""
+
+    def __init__(self, codec: Codec) -> None:
+        self._codec, self._state, self._batch = codec, c_void_p(), 0
+        if status := _library().nvjpegJpegStateCreate(codec.handle, byref(self._state)):
+            raise PipelineError(OUT_OF_MEMORY if status == _ALLOCATOR_FAILURE else f"nvJPEG failed (status {status})")
+        # The finalizer holds the codec, which must outlive its states.
+        codec.gpu.own(self, lambda state, _: _library().nvjpegJpegStateDestroy(state), self._state, codec)
+
+    def decode(self, files: Sequence[bytes], pointers: Sequence[int], pitches: Sequence[int], stream: Stream) -> bool:
+        """Enqueue decoding to RGB. False if nvJPEG turns down any of the files; the decoder is then spent."""
+        library, handle, count = _library(), self._codec.handle, len(files)
+        if count != self._batch:
+            if library.nvjpegDecodeBatchedInitialize(handle, self._state, count, 1, _RGB_INTERLEAVED):
+                return False
+            self._batch = count
+        targets = np.zeros((count, 8), np.uint64)  # nvjpegImage_t: four planes, then their pitches
+        targets[:, 0], targets[:, 4] = pointers, pitches
+        data, sizes = (c_char_p * count)(*files), (c_size_t * count)(*map(len, files))
+        return not library.nvjpegDecodeBatched(
+            handle, self._state, data, sizes, c_void_p(targets.ctypes.data), c_void_p(int(stream.handle))
+        )

@@ -1,0 +1,112 @@
+"""The one import point for TensorRT, and the home of what differs between versions 8.6 and 11."""
+
+import ctypes
+import logging
+from collections import deque
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import PipelineError, install_command, require
+
+log = logging.getLogger("pipeline")
+_errors: deque[str] = deque(maxlen=3)
+
+
+@cache
+def api() -> Any:
+    module = require("tensorrt", "gpu")
+    if tuple(int(part) for part in module.__version__.split(".")[:2]) < (8, 6):
+        raise PipelineError(f"TensorRT {module.__version__} is older than 8.6. Upgrade it: {install_command('gpu')}")
+    return module
+
+
+@cache
+def logger() -> Any:
+    """TensorRT's logger. It keeps errors for `complaint`, so that a failure is one message."""
+    trt = api()
+
+    class Logger(trt.ILogger):  # type: ignore[name-defined]
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.ERROR):
+                _errors.append(" ".join(message.split()))
+            elif severity == trt.ILogger.WARNING:
+                log.debug("TensorRT: %s", message)
+
+    instance = Logger()
+    if hasattr(trt, "init_libnvinfer_plugins"):  # the lean runtime ships none
+        trt.init_libnvinfer_plugins(instance, "")
+    return instance
+
+
+@cache
+def runtime() -> Any:
+    return api().Runtime(logger())
+
+
+def complaint() -> str:
+    """The last errors that TensorRT logged."""
+    text = "; ".join(dict.fromkeys(_errors)) or "no reason given"
+    _errors.clear()
+    return text
+
+
+def load_plugins(libraries: Iterable[Path]) -> None:
+    """Load libraries whose plugins register themselves."""
+    logger()
+    for library in libraries:
+        try:
+            ctypes.CDLL(str(library.resolve()), ctypes.RTLD_GLOBAL)
+        except OSError as error:
+            raise PipelineError(f"cannot load the plugin library ({error}). Build it for this TensorRT.") from error
+
+
+def has_plugin(name: str) -> bool:
+    logger()
+    registry = api().get_plugin_registry()
+    find = getattr(registry, "get_creator", None) or registry.get_plugin_creator
+    found = find(name, "1", "") is not None
+    _errors.clear()
+    return found
+
+
+def strongly_typed() -> bool:
+    """Whether precision comes from the graph's types (version 10 on) or from builder flags."""
+    return hasattr(api().NetworkDefinitionCreationFlag, "STRONGLY_TYPED")
+
+
+def new_network(builder: Any) -> Any:
+    flags = api().NetworkDefinitionCreationFlag
+    return builder.create_network(1 << int(flags.STRONGLY_TYPED if strongly_typed() else flags.EXPLICIT_BATCH))
+
+
+def new_config(builder: Any) -> Any:
+    trt, config = api(), builder.create_builder_config()
+    if not strongly_typed():
+        # As in later versions: no cuBLAS or cuDNN, which cost hundreds of MiB at run time.
+        sources = trt.TacticSource
+        config.set_tactic_sources(1 << int(sources.EDGE_MASK_CONVOLUTIONS) | 1 << int(sources.JIT_CONVOLUTIONS))
+        config.set_preview_feature(trt.PreviewFeature.PROFILE_SHARING_0806, True)
+    return config
+
+
+def set_precision(network: Any, config: Any, int8: bool, exact: set[str]) -> None:
+    """For a weakly typed build: allow FP16, but compute the tensors named in `exact`, and all after them, in FP32."""
+    trt, exact = api(), set(exact)
+    config.set_flag(trt.BuilderFlag.FP16)
+    config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+    if int8:
+        config.set_flag(trt.BuilderFlag.INT8)
+    for layer in network:
+        inputs = [tensor for i in range(layer.num_inputs) if (tensor := layer.get_input(i)) is not None]
+        outputs = [layer.get_output(i) for i in range(layer.num_outputs)]
+        floats = [tensor for tensor in inputs + outputs if tensor.dtype == trt.float32]
+        if not any(tensor.name in exact for tensor in floats):
+            continue
+        exact.update(tensor.name for tensor in outputs)
+        if inputs and inputs[0].dtype == trt.float32 and layer.type != trt.LayerType.SHAPE:
+            layer.precision = trt.float32
+        for index, tensor in enumerate(outputs):
+            if tensor.dtype == trt.float32:
+                layer.set_output_type(index, trt.float32)
