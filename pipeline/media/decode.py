@@ -78,14 +78,14 @@ def decode(data: bytes, bit_depth: int | None = None) -> np.ndarray:
         encoded = identify(bytes(data))
         _check_size(encoded.width, encoded.height)
         with _decoding.hold(encoded.width * encoded.height):
-            return _upright(from_array(encoded.load(), bit_depth), encoded.orientation)
+            return upright(from_array(encoded.load(), bit_depth), encoded.orientation)
 
 
 def from_pil(image: "Image.Image", bit_depth: int | None = None) -> np.ndarray:
     """What `decode` gives for the image's file: its EXIF orientation is applied."""
     _check_size(*image.size)
     with _damage_reported():
-        return _upright(from_array(from_pillow(image), bit_depth), pillow_orientation(image))
+        return upright(from_array(from_pillow(image), bit_depth), pillow_orientation(image))
 
 
 def from_array(array: np.ndarray, bit_depth: int | None = None) -> np.ndarray:
@@ -136,7 +136,8 @@ def _damage_reported() -> Iterator[None]:
         raise ImageError(f"it is truncated or damaged ({cause}). Copy or save it again") from error
 
 
-def _upright(image: np.ndarray, orientation: int) -> np.ndarray:
+def upright(image: np.ndarray, orientation: int) -> np.ndarray:
+    """An image as an EXIF orientation says to show it."""
     if orientation == 1:
         return image
 

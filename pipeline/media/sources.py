@@ -1,18 +1,19 @@
 """From what a user names to the inputs of a job, in an order that is the same on every run and machine."""
 
-# ruff: noqa: PTH112, PTH113, PTH116, PTH118, PTH123
+# ruff: noqa: PTH111, PTH112, PTH113, PTH116, PTH118, PTH123
 # Paths stay strings: pathlib would take longer than the file system does.
 
 import fnmatch
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
 
 from pipeline.errors import PipelineError
+from pipeline.media import mirror
 from pipeline.media.video import is_live, is_video
 from pipeline.results import Failure
 
@@ -20,8 +21,8 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".tif", ".tiff", ".bmp", ".dib", ".gif"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic", ".heif", ".hif", ".jp2", ".j2k"),
 )
-DRAWINGS_MARK = ".pipeline-drawings"  # a file in each folder that `detect --draw` fills
 
+_EVERYTHING, _DRAWING = ("**", "*"), "earlier drawing"
 _WILDCARD = re.compile(r"[*?[]")
 _SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|....ftyp(avif|heic|heix)", re.DOTALL)
 _NEVER_IMAGES = (".txt", ".json", ".jsonl", ".xml", ".csv", ".yaml", ".npy")  # labels: too many to look into
@@ -33,23 +34,31 @@ class Listing:
     passed_over: Counter[str] = field(default_factory=Counter)  # by kind, such as "hidden file"
 
 
-def find(sources: Iterable[str | os.PathLike[str]], *, videos: bool = True) -> Listing:
+def find(sources: Sequence[str | os.PathLike[str]], *, videos: bool = True, drawings: bool = False) -> Listing:
     """Expand files, folders (recursively) and globs, in the order given and by name within each.
 
-    A file that is named is always an input, even if it is missing: reading it says what is wrong.
+    A file that is named is always an input, even if it is missing: reading it says what is wrong. What `detect --draw`
+    wrote is left out of folders and globs, unless there is nothing else.
     """
     listing = Listing()
     for source in map(os.fspath, sources):
-        finder = _Finder(listing.passed_over, videos)
+        finder = _Finder(listing.passed_over, videos, drawings)
         if os.path.isdir(source):
-            listing.inputs += finder.folder(source)
-        elif os.path.lexists(source) or is_url(source) or not _WILDCARD.search(source):
+            listing.inputs += finder.glob(source, _EVERYTHING)
+        elif os.path.lexists(source):
+            listing.inputs.append(_as_file(source))
+        elif is_url(source) or not _WILDCARD.search(source):
             listing.inputs.append(source)
         else:
-            parts = Path(source).expanduser().parts
-            matches = list(finder.glob("", parts))
+            matches = list(finder.glob("", Path(os.path.expanduser(source)).parts))
             listing.inputs += matches or [Failure(source, "no image or video has this name or matches it. Check it")]
+    if listing.passed_over[_DRAWING] and all(isinstance(entry, Failure) for entry in listing.inputs):
+        return find(sources, videos=videos, drawings=True)
     return listing
+
+
+def _as_file(path: str) -> str:
+    return os.path.join(os.curdir, path) if path.isdecimal() else path  # a bare number would be a webcam
 
 
 def images(folder: Path) -> list[str]:
@@ -69,17 +78,15 @@ def is_url(source: str) -> bool:
 class _Finder:
     """Expands one source. Each folder is entered once, which ends loops of symbolic links."""
 
-    def __init__(self, passed_over: Counter[str], videos: bool) -> None:
-        self._passed_over, self._videos = passed_over, videos
+    def __init__(self, passed_over: Counter[str], videos: bool, drawings: bool) -> None:
+        self._passed_over, self._videos, self._drawings = passed_over, videos, drawings
+        self._unwanted: set[str] = set()
         self._entered: set[tuple[int, int, int]] = set()
-
-    def folder(self, path: str) -> Iterator[str | Failure]:
-        return self.glob(path, ("**", "*"))
 
     def glob(self, root: str, parts: tuple[str, ...]) -> Iterator[str | Failure]:
         """What matches `parts` below `root`. A folder that matches is taken whole."""
         # Depth first, on a stack of our own, since folders can nest deeper than Python's calls.
-        stack = [self._matches(root, parts, named=True)]
+        stack = [self._matches(root, parts)]
         while stack:
             for found in stack[-1]:
                 if isinstance(found, tuple):
@@ -89,9 +96,7 @@ class _Finder:
             else:
                 stack.pop()
 
-    def _matches(
-        self, folder: str, parts: tuple[str, ...], named: bool = False
-    ) -> Iterator[str | Failure | tuple[str, tuple[str, ...]]]:
+    def _matches(self, folder: str, parts: tuple[str, ...]) -> Iterator[str | Failure | tuple[str, tuple[str, ...]]]:
         """The inputs in one folder, and the sub-folders to go on in with what remains of the pattern."""
         while len(parts) > 1 and parts[0] != "**":  # a literal name, brackets or not, comes before a pattern
             literal = os.path.join(folder, parts[0])
@@ -111,29 +116,31 @@ class _Finder:
         except OSError as error:
             yield Failure(folder or ".", f"cannot list the folder ({error.strerror}). Check its permissions")
             return
-        if not named and any(entry.name == DRAWINGS_MARK for entry in entries):
-            self._passed_over["folder of drawings"] += 1
-            return
+        if not self._drawings and any(entry.name == mirror.MANIFEST for entry in entries):
+            self._unwanted.update(os.path.join(folder, name) for name in mirror.written(folder))
 
         fits = re.compile(fnmatch.translate(pattern)).match
         for entry in entries:
             name, path = entry.name, entry.path if folder else entry.name
             matched = name == pattern or fits(name)
             if name.startswith(".") and not (matched and pattern.startswith(".")):
-                self._passed_over["hidden file"] += bool(matched) and name != DRAWINGS_MARK
+                self._passed_over["hidden file"] += bool(matched) and name != mirror.MANIFEST
             elif os.path.isdir(path) if entry.is_symlink() else entry.is_dir():
                 if matched and not rest:
-                    yield path, ("**", "*")
+                    yield path, _EVERYTHING
                     continue
                 if matched:
                     yield path, tuple(rest)
                 if deep:
                     yield path, parts
             elif matched and not rest:
-                if name.lower().endswith(IMAGE_SUFFIXES) or (self._videos and is_video(path)) or _is_image(path):
-                    yield path
-                else:
+                path = _as_file(path)
+                if not (name.lower().endswith(IMAGE_SUFFIXES) or (self._videos and is_video(path)) or _is_image(path)):
                     self._passed_over["other file"] += 1
+                elif path in self._unwanted:
+                    self._passed_over[_DRAWING] += 1
+                else:
+                    yield path
 
 
 def _is_image(path: str) -> bool:

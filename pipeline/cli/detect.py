@@ -1,0 +1,61 @@
+"""`detect`: find objects in images and video."""
+
+import argparse
+from pathlib import Path
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("sources", nargs="+", metavar="SOURCE", help="an image, a video, a folder, a glob, a stream's URL or a webcam")
+    add("--model", type=Path, metavar="FILE", help="an engine or an ONNX file (default: the newest in ./weights)")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--out", "-o", type=Path, metavar="FILE", help="where results go (default: stdout); a folder for yolo")
+    add("--format", choices=("jsonl", "coco", "yolo", "csv"), help="default: jsonl, or csv for --out X.csv")
+    add("--draw", type=Path, metavar="DIR", help="write the inputs here with their detections drawn on")
+    add("--resume", action="store_true", help="continue the job that was writing --out")
+
+    add = parser.add_argument_group("what to keep (default: as exported)").add_argument
+    add("--conf", type=float, metavar="C", help="the score to exceed")
+    add("--iou", type=float, metavar="T", help="the overlap above which the lesser of two boxes is dropped")
+    add("--max-det", type=int, metavar="N", help="the most objects per image")
+    add("--agnostic", action=argparse.BooleanOptionalAction, help="let boxes of different classes suppress each other")
+    add("--classes", type=_words, metavar="A,B", help="names or numbers, such as person,car")
+
+    add = parser.add_argument_group("input").add_argument
+    add("--stride", type=_count, default=1, metavar="N", help="use every Nth frame of a video")
+    add("--bit-depth", type=int, choices=range(8, 17), metavar="BITS", help="the bits in use in 16-bit images")
+
+    add = parser.add_argument_group("hardware").add_argument
+    add("--device", type=_device, default="auto", help="auto, cpu, a GPU's number, several (0,1) or all")
+    add("--batch", type=_count, metavar="N", help="images per batch (default: as many as the engine takes)")
+    add("--decoder", choices=("auto", "gpu", "cpu"), default="auto", help="where JPEGs are decoded")
+    add("--ray", metavar="ADDRESS", help="run on this Ray cluster")
+
+
+def run(args: argparse.Namespace) -> int:
+    from pipeline.cli.detect_job import Job
+
+    return Job(args).run()
+
+
+def _words(text: str) -> list[str]:
+    words = [word.strip() for word in text.split(",") if word.strip()]
+    if not words:
+        raise argparse.ArgumentTypeError("name at least one class")
+    return words
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1")
+    return int(text)
+
+
+def _device(text: str) -> str | int | list[int]:
+    if text in ("auto", "cpu", "all"):
+        return text
+    numbers = [int(word) for word in text.split(",") if word.strip().isdecimal()]
+    if len(set(numbers)) != text.count(",") + 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not auto, cpu, all, or different GPU numbers such as 0,1")
+    return numbers if len(numbers) > 1 else numbers[0]
