@@ -1,0 +1,106 @@
+"""Which tensors become INT8, and which of them must share a scale. Found from the graph's structure alone.
+
+TensorRT keeps a tensor in INT8 only if everything that reads it takes INT8 at one scale. Anything else makes the
+convolution before it write floats, which costs that convolution its fused activation and adds a conversion.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.graph import Graph, Node, Tensor, gs, producer
+
+_WEIGHTED = ("Conv", "ConvTranspose")
+_ATTENTION = ("MatMul", "Gemm", "Einsum", "Softmax")
+
+
+@dataclass(frozen=True)
+class Group:
+    """Tensors with one scale, by name. A group is INT8 or float as a whole, with the convolutions that read it."""
+
+    tensors: tuple[str, ...]
+    sources: tuple[str, ...]  # the tensors that are computed; the others only hold copies of their values
+    convolutions: tuple[str, ...]  # by their outputs, since nodes need not have names
+
+    @property
+    def name(self) -> str:
+        return self.tensors[0]
+
+
+def find_groups(graph: Graph) -> list[Group]:
+    """The groups that can be quantised, in the order in which the network reaches them."""
+    convolutions = _quantisable(graph)
+    wanted = {node.inputs[0].name for node in convolutions}
+    links = []
+    for node in reversed(graph.nodes):
+        if (moved := moved_inputs(node)) and wanted.intersection(tensor.name for tensor in node.outputs):
+            links.append([tensor.name for tensor in (*moved, *node.outputs)])
+            wanted.update(links[-1])
+    root = _components(links)
+    members, readers = defaultdict(list), defaultdict(list)
+    for tensor in (*graph.inputs, *(tensor for node in graph.nodes for tensor in node.outputs)):
+        if tensor.name in wanted:
+            members[root(tensor.name)].append(tensor)
+    for node in convolutions:
+        readers[root(node.inputs[0].name)].append(node.outputs[0].name)
+    return [
+        Group(
+            tuple(tensor.name for tensor in tensors),
+            tuple(tensor.name for tensor in tensors if not (tensor.inputs and moved_inputs(producer(tensor)))),
+            tuple(readers[key]),
+        )
+        for key, tensors in members.items()
+    ]
+
+
+def moved_inputs(node: Node) -> list[Tensor]:
+    """The inputs of a node that only moves or picks values, and so gives the same before and after rounding."""
+    if node.op == "Concat" and all(isinstance(tensor, gs.Variable) for tensor in node.inputs):
+        return list(node.inputs)
+    nearest = node.op == "Resize" and node.attrs.get("mode", "nearest") == "nearest"
+    if nearest or node.op in ("Split", "Slice", "Identity") or (node.op == "MaxPool" and len(node.outputs) == 1):
+        return [node.inputs[0]]
+    return []
+
+
+def _quantisable(graph: Graph) -> list[Node]:
+    """Plain convolutions, but for those that touch the decoding of the head or an attention block.
+
+    The convolutions cut a graph into regions. A region with an output of the graph in it is the decoding.
+    """
+
+    def floats(tensors: Iterable[Tensor]) -> list[str]:
+        variables = (tensor for tensor in tensors if isinstance(tensor, gs.Variable) and tensor.name)
+        return [tensor.name for tensor in variables if tensor.dtype is None or tensor.dtype == np.float32]
+
+    region = _components(floats((*node.inputs, *node.outputs)) for node in graph.nodes if node.op not in _WEIGHTED)
+    marks = [*graph.outputs, *(node.outputs[0] for node in graph.nodes if node.op in _ATTENTION)]
+    # Decoding may also hand over through integers alone: ArgMax gives the classes, TopK the indices.
+    marks += [node.inputs[0] for node in graph.nodes if node.op in ("ArgMax", "TopK", "NonMaxSuppression")]
+    delicate = {region(tensor.name) for tensor in marks}
+    return [
+        node
+        for node in graph.nodes
+        if node.op == "Conv"
+        and all(isinstance(tensor, gs.Constant) for tensor in node.inputs[1:])
+        and node.inputs[1].dtype == np.float32
+        and len(node.inputs[1].shape) == 4
+        and delicate.isdisjoint((region(node.inputs[0].name), region(node.outputs[0].name)))
+    ]
+
+
+def _components(links: Iterable[list[str]]) -> Callable[[str], str]:
+    """A function that gives the same name for all names that are linked, directly or not."""
+    parent: dict[str, str] = {}
+
+    def root(name: str) -> str:
+        while (above := parent.get(name, name)) != name:
+            name = above
+        return name
+
+    for names in links:
+        for name in names[1:]:
+            parent[root(name)] = root(names[0])
+    return root
