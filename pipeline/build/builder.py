@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 import onnx
 
 from pipeline.build.precision import exact_tensors, is_quantized, to_half
-from pipeline.build.shapes import Profile
 from pipeline.errors import PipelineError
 from pipeline.export.tails import attach_tail
 from pipeline.files import write_atomic
 from pipeline.runtime import trt
+from pipeline.shapes import Profile
 from pipeline.spec import Precision, Spec
 
 if TYPE_CHECKING:

@@ -12,10 +12,10 @@ import onnx
 
 from pipeline import spec as specs
 from pipeline.build.builder import Settings, build_plan
-from pipeline.build.shapes import Profile
 from pipeline.export.tails import PLUGIN
 from pipeline.files import atomic, cache_dir, write_atomic
 from pipeline.runtime import trt
+from pipeline.shapes import Profile
 from pipeline.spec import Origin, Sidecar, Spec
 
 if TYPE_CHECKING:

@@ -35,7 +35,6 @@ def run(args: argparse.Namespace) -> int:
     from pipeline.build.builder import Settings
     from pipeline.build.engine_file import build_engine
     from pipeline.build.precision import is_quantized
-    from pipeline.build.shapes import parse_shapes, profile_for
     from pipeline.cli.discover import model_for
     from pipeline.export.tails import attach_tail
     from pipeline.files import sha256
@@ -43,6 +42,7 @@ def run(args: argparse.Namespace) -> int:
     from pipeline.runtime.device import gpu_count
     from pipeline.runtime.engine import open_gpu
     from pipeline.runtime.models import ENGINE_SUFFIXES, is_engine
+    from pipeline.shapes import parse_shapes, profile_for
     from pipeline.spec import Origin
 
     source = model_for("build", args.model)

@@ -35,6 +35,20 @@ def model_for(verb: Literal["export", "build", "detect"], given: Path | None, de
     return chosen
 
 
+def fp16_twin(engine: Path) -> Path | None:
+    """For an INT8 engine, an FP16 one beside it that was built from the same float model in the same way."""
+
+    def recipe(file: Path, precision: str) -> tuple | None:
+        made = read_sidecar(file) if sidecar_path(file).exists() else None
+        if not made or made.precision != precision:
+            return None
+        source = (made.spec and made.spec.quantized_from) or made.origin
+        return source.sha256, made.batch, made.opt_level, made.tensorrt, made.gpu
+
+    own, others = recipe(engine, "int8"), (f for f in engine.parent.iterdir() if f.suffix.lower() in ENGINE_SUFFIXES)
+    return next((other for other in sorted(others) if recipe(other, "fp16") == own), None) if own else None
+
+
 def _to_export(files: list[Path]) -> Path | None:
     """A download may keep its publisher's date, so the bundled demo comes last however new the clone is."""
     sources = (f for f in files if f.suffix.lower() in CHECKPOINT_SUFFIXES or (_is_onnx(f) and not _spec(f)))

@@ -15,8 +15,10 @@ from pipeline.media.pictures import Frame
 from pipeline.media.video import is_video
 from pipeline.results import Detections, Failure, Result
 from pipeline.runtime.backend import Backend
+from pipeline.runtime.engine import open_engine, open_gpu
 from pipeline.runtime.inputs import Fitted, fit, on_gpu
 from pipeline.runtime.models import is_engine
+from pipeline.runtime.recognise import recognise
 from pipeline.runtime.request import Request, thresholds_for, wanted_classes
 from pipeline.spec import MAX_CANDIDATES, Spec
 
@@ -52,8 +54,7 @@ class Detector:
         lift_thresholds: bool = False,
     ) -> None:
         path = Path(model)
-        if device not in ("auto", "cpu") and not str(device).isdecimal():
-            raise PipelineError(f"the device must be auto, cpu or a GPU's number, not {device!r}")
+        ordinal = gpu_for(path, device)
         if decoder not in ("auto", "gpu", "cpu"):
             raise PipelineError(f"the decoder must be auto, gpu or cpu, not {decoder!r}")
         if batch is not None and batch < 1:
@@ -65,24 +66,18 @@ class Detector:
             return Request(limits, wanted_classes(spec.names, classes), bit_depth)
 
         self._backend: Backend | None
-        if is_engine(path):
-            if device == "cpu":
-                raise PipelineError(f"{path} is an engine, which needs a GPU. On the CPU, use its ONNX file.")
-            from pipeline.runtime.engine import open_engine
-
-            engine = open_engine(path, 0 if device == "auto" else int(device))
-            from pipeline.runtime.recognise import recognise
+        if ordinal is not None:
+            engine = open_engine(path, ordinal)
             from pipeline.runtime.tensorrt_backend import TensorRTBackend
 
             self.spec = recognise(engine)
             self._request = request_for(self.spec)
             self._backend = TensorRTBackend(engine, self.spec, self._request, batch, decoder)
         else:
-            if device not in ("auto", "cpu") or decoder == "gpu":
-                from pipeline.runtime.engine import open_gpu
-
-                open_gpu(0 if device in ("auto", "cpu") else int(device))
-                raise PipelineError(f"an ONNX file runs on the CPU. For a GPU, run: {command('build', path)}")
+            if decoder == "gpu":
+                raise PipelineError(
+                    f"an ONNX file runs on the CPU, decoding included. For a GPU: {command('build', path)}"
+                )
             from pipeline import onnxfile
             from pipeline.runtime.onnxrt import OnnxBackend
 
@@ -194,6 +189,21 @@ class Detector:
                     result.frame, result.time, result.image = item.number, item.time, item.image
             results.append(Failure(source, str(result)) if isinstance(result, ImageError) else result)
         return results
+
+
+def gpu_for(model: Path, device: str | int) -> int | None:
+    """The GPU on which an engine is to run, or None for an ONNX file."""
+    numbered = str(device).isdecimal()
+    if not numbered and device not in ("auto", "cpu"):
+        raise PipelineError(f"the device must be auto, cpu or a GPU's number, not {device!r}")
+    if is_engine(model):
+        if device == "cpu":
+            raise PipelineError(f"{model} is an engine, which needs a GPU. On the CPU, use its ONNX file.")
+        return int(device) if numbered else 0
+    if numbered:
+        open_gpu(int(device))  # a missing GPU or TensorRT is the first thing to mend
+        raise PipelineError(f"an ONNX file runs on the CPU. For a GPU, first run: {command('build', model)}")
+    return None
 
 
 def _is_video(item: Any) -> bool:

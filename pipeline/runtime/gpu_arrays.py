@@ -21,8 +21,8 @@ class GpuArrays:
         channels = shape[2] if len(shape) == 3 else 1
         if dtype != np.uint8 or len(shape) not in (2, 3) or channels not in (1, 3, 4) or 0 in shape:
             raise ImageError(
-                f"a GPU array must be uint8 with shape (height, width) or (height, width, 1, 3 or 4), not {dtype} {shape}"
-                ". Convert it first; a permuted view of a CHW array needs no copy."
+                f"a GPU array must be uint8, HW or HWC with 1, 3 or 4 channels, not {dtype} {shape}. "
+                "Convert it first; a permuted view of a CHW array needs no copy."
             )
         height, width = shape[:2]
         row, pixel, *rest = strides or (width * channels, channels, 1)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,8 +24,12 @@ from pipeline.runtime.request import Request
 from pipeline.spec import INPUT, Spec
 
 
-def session(model: onnx.ModelProto, threads: int | None = None) -> onnxruntime.InferenceSession:
+def session(
+    model: onnx.ModelProto, threads: int | None = None, profile: Path | None = None
+) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
+    if profile:
+        options.enable_profiling, options.profile_file_prefix = True, str(profile)
     options.intra_op_num_threads = threads or cores()
     options.log_severity_level = 4
     # Compute Q/DQ graphs in float, as written: the integer kernels saturate on processors without VNNI.
@@ -50,11 +55,10 @@ class OnnxBackend:
         self._lock = threading.Lock()
 
     def run(self, items: list[Any], alone: bool) -> list[Detections | ImageError]:
-        threads = cores() if alone else cores() // self.workers
-        with self._lock:
-            if threads not in self._sessions:
-                self._sessions[threads] = session(self._model, threads)
-            infer = partial(self._infer, self._sessions[threads])
+        def infer(pixels: Sequence[np.ndarray], placements: Sequence[Placement]) -> list[Detections]:
+            planes = [lay(image, at, self._spec.canvas.pad) for image, at in zip(pixels, placements, strict=True)]
+            return self.infer(planes, placements, alone)
+
         images, results = [], {}
         for number, item in enumerate(items):
             try:
@@ -70,11 +74,12 @@ class OnnxBackend:
     def close(self) -> None:
         self._sessions.clear()
 
-    def _infer(
-        self, runner: onnxruntime.InferenceSession, pixels: Sequence[np.ndarray], placements: Sequence[Placement]
-    ) -> list[Detections]:
-        spec = self._spec
-        planes = [lay(image, at, spec.canvas.pad) for image, at in zip(pixels, placements, strict=True)]
+    def infer(self, planes: list[np.ndarray], placements: Sequence[Placement], alone: bool) -> list[Detections]:
+        spec, threads = self._spec, cores() if alone else cores() // self.workers
+        with self._lock:
+            if threads not in self._sessions:
+                self._sessions[threads] = session(self._model, threads)
+            runner = self._sessions[threads]
         planes += planes[-1:] * ((spec.fixed_batch or 0) - len(planes))
         outputs = runner.run(None, {INPUT: np.stack(planes) if len(planes) > 1 else planes[0][None]})
         trace = partial(trace_on_cpu, outputs[4]) if spec.task == "segment" else None

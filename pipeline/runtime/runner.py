@@ -48,19 +48,24 @@ class Runner:
         self._reshape(largest)
 
     def run(self, images: Sequence[DeviceImage], placements: Sequence[Placement], spin: bool) -> list[Detections]:
+        self.load(images, placements)
+        try:
+            self.launch()
+        finally:
+            self.stream.synchronize(spin)
+        return self.unpack(placements)
+
+    def load(self, images: Sequence[DeviceImage], placements: Sequence[Placement]) -> None:
         count, canvas = len(images), (placements[0].canvas_height, placements[0].canvas_width)
         # A few blank canvases cost less than a new shape and a new graph.
         if canvas != self.shape[2:] or not 0.8 * self.shape[0] < count <= self.shape[0]:
             self._reshape((max(count, self._port.least[0]), 3, *canvas))
         self.letterbox.load(images, placements)
-        try:
-            self.launch()
-        finally:
-            self.stream.synchronize(spin)
 
+    def unpack(self, placements: Sequence[Placement]) -> list[Detections]:
         spec, request, trace = self._spec, self._request, None
         if len(self._host) == 1:
-            kept = select_batch(spec, request, recognise.candidates(spec, self._host[0][:count]))
+            kept = select_batch(spec, request, recognise.candidates(spec, self._host[0][: len(placements)]))
         else:
             kept = Kept(*self._host[:5])
         if self._tracer:

@@ -10,7 +10,6 @@ from pipeline.spec import INPUT, Spec
 
 Shape = tuple[int, ...]
 Profile = dict[str, tuple[Shape, Shape, Shape]]
-DEFAULT_BATCH = 32
 
 
 def parse_shapes(entries: Sequence[str]) -> Profile:
@@ -30,7 +29,9 @@ def parse_shapes(entries: Sequence[str]) -> Profile:
     return profile
 
 
-def profile_for(model: onnx.ModelProto, spec: Spec | None, batch: int | None, given: Profile) -> Profile:
+def profile_for(
+    model: onnx.ModelProto, spec: Spec | None, batch: int | None, given: Profile, usual_batch: int = 32
+) -> Profile:
     """What `given` says; else a dynamic first dimension runs from 1 to `batch`."""
     weights = {tensor.name for tensor in model.graph.initializer}
     inputs = {i.name: [max(d.dim_value, 0) for d in i.type.tensor_type.shape.dim] for i in model.graph.input}
@@ -40,7 +41,7 @@ def profile_for(model: onnx.ModelProto, spec: Spec | None, batch: int | None, gi
     if given and (spec or batch):
         raise PipelineError("--shapes is for graphs that are not our detectors, and replaces --batch. Leave it out.")
 
-    profile, most = dict(given), batch or DEFAULT_BATCH
+    profile, most = dict(given), batch or usual_batch
     for name, dims in inputs.items():
         shown = "x".join(str(size or "?") for size in dims)
         if name in given:

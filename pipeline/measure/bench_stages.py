@@ -1,0 +1,106 @@
+"""Where the time goes between files and records: each stage alone, then all of them overlapped."""
+
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import cycle
+from typing import Any, TypeVar
+
+from pipeline.errors import PipelineError
+from pipeline.files import cores
+from pipeline.media.decode import read
+from pipeline.media.jpeg import gpu_header
+from pipeline.media.writers import json_line, record
+from pipeline.results import Detections
+from pipeline.runtime.detector import Detector
+from pipeline.runtime.inputs import fit
+from pipeline.runtime.letterbox import lay, place
+from pipeline.runtime.onnxrt import OnnxBackend
+
+Value = TypeVar("Value")
+Clock = Callable[[str, Callable[[], Any]], Any]
+STAGES = ("read", "decode", "preprocess", "inference", "write")
+
+
+def bench_stages(detector: Detector, paths: Sequence[str], seconds: float) -> dict[str, Any]:
+    """Milliseconds per image of each stage run on its own, and the rate of the whole."""
+    backend, spent = detector._open(), Counter[str]()
+    sample = [r.source for r in detector.stream(paths[: max(8, 4 * detector.batch)]) if not r.error and r.source]
+    if not sample:
+        raise PipelineError("none of the first images can be read. `detect` says why.")
+    sample = (sample * detector.batch)[: -(-len(sample) // detector.batch) * detector.batch]
+
+    def clock(stage: str, work: Callable[[], Value]) -> Value:
+        start, value = time.perf_counter(), work()
+        spent[stage] += time.perf_counter() - start  # type: ignore[assignment]
+        return value
+
+    with tempfile.TemporaryFile() as sink, ThreadPoolExecutor(cores()) as threads:
+
+        def write(results: list[Detections]) -> None:
+            sink.writelines(json_line(record(result)) for result in results)
+
+        step = _on_cpu if isinstance(backend, OnnxBackend) else partial(_on_gpu, threads=threads)
+        for _ in range(2):  # the first round warms up
+            spent.clear()
+            for first in range(0, len(sample), detector.batch):
+                files = clock("read", partial(list, map(read, sample[first : first + detector.batch])))
+                clock("write", partial(write, step(detector, backend, files, clock)))
+
+        start, done = time.perf_counter(), 0
+        for result in detector.stream(path for path in cycle(paths)):
+            sink.write(json_line(record(result)))
+            done += 1
+            if (elapsed := time.perf_counter() - start) > seconds:
+                break
+    return {
+        "stage_ms_per_image": {stage: spent[stage] * 1000 / len(sample) for stage in STAGES},
+        "end_to_end_images_per_second": done / elapsed,
+    }
+
+
+def _on_cpu(detector: Detector, backend: Any, files: list[bytes], clock: Clock) -> list[Detections]:
+    canvas = detector.spec.canvas
+    fitted = clock("decode", lambda: [fit(file, canvas, None) for file in files])
+    planes = clock("preprocess", lambda: [lay(pixels, at, canvas.pad) for pixels, at in fitted])
+    each = [[i] for i in range(len(files))] if canvas.smaller else [list(range(len(files)))]
+    work = (backend.infer([planes[i] for i in group], [fitted[i].at for i in group], True) for group in each)
+    return clock("inference", lambda: [result for results in work for result in results])
+
+
+def _on_gpu(
+    detector: Detector, backend: Any, files: list[bytes], clock: Clock, threads: ThreadPoolExecutor
+) -> list[Detections]:
+    canvas = detector.spec.canvas
+
+    def decode() -> tuple[list, list]:
+        headers = [gpu_header(file) if backend.codec else None for file in files]
+        pairs = list(zip(files, headers, strict=True))
+        fitted = threads.map(
+            partial(fit, canvas=canvas, bit_depth=None), [file for file, header in pairs if not header]
+        )
+        jpegs = [pair for pair in pairs if pair[1]]
+        images = (stager.decode(backend.codec, *zip(*jpegs, strict=True), True) if jpegs else None) or []
+        places = [place(canvas, *image.upright_size) for image in images]
+        if rest := list(fitted):
+            images += stager.upload([pixels for pixels, _ in rest], True)
+        return images, places + [at for _, at in rest]
+
+    def preprocess() -> None:
+        runner.load(images, placements)
+        runner.enqueue_letterbox()
+        runner.stream.synchronize()
+
+    def infer() -> list[Detections]:
+        runner.enqueue_inference()
+        runner.stream.synchronize()
+        return runner.unpack(placements)
+
+    with backend.gpu.current(), backend.stagers.lend() as stager, backend.runners.lend() as runner:
+        images, placements = clock("decode", decode)
+        placements = [at._replace(canvas_width=canvas.width, canvas_height=canvas.height) for at in placements]
+        clock("preprocess", preprocess)
+        return clock("inference", infer)
