@@ -74,6 +74,7 @@ class Video:
         self._origin: int | None = None  # the stamp that stands for the time `_base`
         self._base, self._time = 0.0, -self.interval
         self._last_dts: int | None = None
+        self._stored = 0  # whole packets so far that are meant to be shown
 
     def _choose_stream(self) -> av.VideoStream:
         stream = self._container.streams.best("video")
@@ -102,6 +103,7 @@ class Video:
         name = self._container.format.name
         previous, started, cut, held = None, False, False, None
         try:
+            cut = not is_live(self.source) and Path(self.source).is_file() and is_truncated(self.source, name)
             for index, packet in enumerate(self._container.demux(self.stream)):
                 if self._stop.is_set():
                     return
@@ -109,7 +111,7 @@ class Video:
                 if not packet.size or not started:
                     continue
                 if held is not None:
-                    yield held
+                    yield self._note(held)
                     held = None
                 if name == "avi":  # it stores no presentation times, and FFmpeg's guesses are out of order
                     packet.pts = packet.dts
@@ -119,17 +121,20 @@ class Video:
                     self.reordered |= previous is not None and packet.pts < previous
                     previous = packet.pts
                 # The flag marks a short read at the end, but elsewhere also the harmless seam of two joined files.
-                if packet.is_corrupt:
+                # A transport stream does not state how long a frame is, so its last one may be partial unflagged.
+                if packet.is_corrupt or (cut and name == "mpegts"):
                     held = packet
                 else:
-                    self._last_dts = packet.dts
-                    yield packet
-            local = not is_live(self.source) and Path(self.source).is_file()
-            cut = held is not None or (local and is_truncated(self.source, name))
+                    yield self._note(packet)
         except (av.FFmpegError, OSError) as error:
             self.fault = f"cannot read further: {_reason(error)}"
-        if cut:
+        if cut or held is not None:
             self.fault = TRUNCATED
+
+    def _note(self, packet: av.Packet) -> av.Packet:
+        self._last_dts = packet.dts
+        self._stored += not packet.is_discard
+        return packet
 
     def place(self, pts: int | None) -> tuple[int, float] | None:
         """The number and time of the next frame shown. None for one that follows frames lost to a truncation."""
@@ -138,12 +143,17 @@ class Video:
             if self._origin is None or self._base + (pts - self._origin) * self._tick < self._time - 1e-9:
                 self._origin, self._base = pts, time  # the start, or a clock that restarts, as in joined files
             time = self._base + (pts - self._origin) * self._tick
-            beyond = self.fault == TRUNCATED and self._last_dts is not None and pts > self._last_dts
-            if beyond and self.reordered and time - self._time > 1.5 * self.interval:
+            if self.fault == TRUNCATED and self._may_follow_a_gap(pts, time):
                 return None
         self._time = time
         self.count += 1
         return self.count - 1, round(time, 6)
+
+    def _may_follow_a_gap(self, pts: int, time: float) -> bool:
+        """B-frames are stored after a frame that they precede, so a cut can take them and leave that one."""
+        if not self.reordered:  # the stamps cannot tell
+            return self.count >= self._stored - self.stream.codec_context.reorder_depth
+        return self._last_dts is not None and pts > self._last_dts and time - self._time > 1.5 * self.interval
 
     def frames(self) -> Iterator[tuple[int, float, av.VideoFrame]]:
         """Decode on the CPU: each frame with its number and time."""

@@ -1,11 +1,12 @@
 """How a frame's stored samples become an upright colour picture. The rules here serve both decoders."""
 
-import cv2
 import numpy as np
 from av import VideoFrame
 from av.video.reformatter import VideoReformatter
 
-RGB, BT709, BT601 = 0, 1, 6  # codes of ITU-T H.273, which FFmpeg shares
+from pipeline.media.decode import upright
+
+BT709, BT601 = 1, 6  # codes of ITU-T H.273, which FFmpeg shares
 LIMITED, FULL = 1, 2
 # Kr and Kb of each matrix.
 WEIGHTS = {
@@ -58,12 +59,9 @@ class Converter:
         self._reformatter = VideoReformatter()  # sets itself up once, not for each frame
 
     def __call__(self, frame: VideoFrame) -> np.ndarray:
-        if frame.format.name.startswith(("yuv", "nv", "yuy", "uyv")):
+        if frame.format.name.startswith(("yu", "nv", "uyv")):
             frame.colorspace = matrix(frame)
             frame.color_range = FULL if is_full_range(frame) else LIMITED
         # POINT takes the nearest chroma sample, as the letterbox kernel does.
         image = self._reformatter.reformat(frame, format="bgr24", interpolation="POINT", threads=1).to_ndarray()
-        if self._orientation > 4:
-            image = cv2.transpose(image)
-        axis = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}.get(self._orientation)
-        return np.ascontiguousarray(image) if axis is None else cv2.flip(image, axis)
+        return np.ascontiguousarray(upright(image, self._orientation))

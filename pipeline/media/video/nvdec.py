@@ -161,7 +161,7 @@ def _check(pointer: int, first: av.VideoFrame, depth: int, decoder: Decoder) -> 
     found = np.empty((first.height, first.width), f"<u{depth}")
     call(driver.cuMemcpyDtoHAsync, found.ctypes.data, pointer, found.nbytes, decoder.stream.handle)
     decoder.stream.synchronize()
-    wanted = np.frombuffer(first.planes[0], found.dtype).reshape(first.height, -1)[:, : first.width]
+    wanted = np.frombuffer(bytes(first.planes[0]), found.dtype).reshape(first.height, -1)[:, : first.width]
     if not np.array_equal(found >> 6 if depth == 2 else found, wanted):
         raise Unsuited("its first frame differs from the CPU's")
 

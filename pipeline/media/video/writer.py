@@ -8,7 +8,7 @@ from typing import NamedTuple
 import av
 import cv2
 import numpy as np
-from av.video.reformatter import VideoReformatter
+from av.video.reformatter import Colorspace, VideoReformatter
 
 from pipeline.errors import ImageError, PipelineError
 from pipeline.files import atomic
@@ -34,18 +34,17 @@ def _survey(source: str | None) -> _Original:
     if source is None or is_live(source) or not Path(source).is_file():
         return _Original()
     with suppress(ImageError), Video(source) as video:
-        frames, start, end = 0, None, 0
+        frames = 0
+        spans: list[list[int]] = []  # the first and last tick of each run of the clock, which restarts in joined files
         for packet in video.packets():
             if packet.pts is not None and not packet.is_discard:
                 frames += 1
-                start = packet.pts if start is None else min(start, packet.pts)
-                end = (
-                    packet.pts + (packet.duration or 0)
-                    if frames == 1
-                    else max(end, packet.pts + (packet.duration or 0))
-                )
+                start, end = packet.pts, packet.pts + (packet.duration or 0)
+                if not spans or (packet.is_keyframe and end < spans[-1][1]):
+                    spans.append([start, end])
+                spans[-1] = [min(spans[-1][0], start), max(spans[-1][1], end)]
         stream = video.stream
-        seconds = 0.0 if video.fault or start is None else float((end - start) * (stream.time_base or 0))
+        seconds = 0.0 if video.fault else float(sum(end - start for start, end in spans) * (stream.time_base or 0))
         return _Original(stream.guessed_rate, stream.sample_aspect_ratio, stream.width, frames, seconds)
     return _Original()
 
@@ -79,7 +78,7 @@ class VideoDrawer:
         self._held = self._reformatter.reformat(
             av.VideoFrame.from_ndarray(picture, format="bgr24"),
             format="yuv420p",
-            dst_colorspace="ITU709",
+            dst_colorspace=Colorspace.ITU709,
             dst_color_range="MPEG",
         )
         self._start, self._number = start, found.frame
