@@ -1,6 +1,7 @@
 """`detect`: find objects in images and video."""
 
 import argparse
+import os
 from pathlib import Path
 
 
@@ -34,6 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")  # a damaged file gets our message, not OpenCV's as well
     from pipeline.cli.detect_job import Job
 
     return Job(args).run()

@@ -45,6 +45,7 @@ class Budget:
 
 
 _decoding = Budget(MAX_PIXELS)
+_loading = [threading.Lock() for _ in range(61)]
 
 
 def read(path: str) -> bytes:
@@ -84,7 +85,11 @@ def decode(data: bytes, bit_depth: int | None = None) -> np.ndarray:
 def from_pil(image: "Image.Image", bit_depth: int | None = None) -> np.ndarray:
     """What `decode` gives for the image's file: its EXIF orientation is applied."""
     _check_size(*image.size)
-    with _damage_reported():
+    with _loading[id(image) // 64 % len(_loading)], _damage_reported():  # Pillow loads lazily, and not thread-safely
+        file = getattr(image, "fp", None)
+        if file and not image.tell() and image.mode in ("RGB", "RGBA") and ";16" in str(getattr(image, "tile", "")):
+            file.seek(0)  # Pillow would keep only the high bytes, which leaves 12-bit data black
+            return decode(file.read(), bit_depth)
         return upright(from_array(from_pillow(image), bit_depth), pillow_orientation(image))
 
 

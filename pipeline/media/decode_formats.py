@@ -23,7 +23,8 @@ FORMATS = "JPEG, PNG, WebP, TIFF, BMP, GIF, PNM, AVIF, HEIC or JPEG 2000"
 _PILLOW_FORMATS = ("WEBP", "BMP", "GIF", "AVIF", "JPEG2000")
 _PNM = re.compile(rb"P([1-6])" + rb"(?:\s|#[^\n\r]*[\n\r])+(\d{1,10})" * 2 + rb"(?:(?:\s|#[^\n\r]*[\n\r])+(\d{1,5}))?")
 _SURPLUS = re.compile(r"(\d+) extraneous bytes before marker 0xd[0-79]")
-_ORIENTATION = 0x0112
+_SUBFILE, _ORIENTATION, _DNG = 254, 274, 50706  # TIFF tags
+_PLAIN_TIFF = "Save it as PNG, or as a plain grey or RGB TIFF"
 
 
 class Encoded(NamedTuple):
@@ -72,17 +73,15 @@ def _jpeg_pixels(data: bytes, found: jpeg.Layout) -> np.ndarray:
             simplejpeg.decode_jpeg(data, "CMYK")  # only as a check
             break
         except ValueError as error:
-            if tidy and not _harmless(str(error), data):
+            if tidy and (not _harmless(str(error)) or jpeg.has_hole(data, 0, len(data))):
                 raise
     return from_pillow(_pillow("JPEG", data))
 
 
-def _harmless(complaint: str, data: bytes) -> bool:
+def _harmless(complaint: str) -> bool:
     """Some cameras pad the image data, and some use sampling factors that only simplejpeg has no name for."""
-    if surplus := _SURPLUS.search(complaint):
-        count, end = int(surplus[1]), data.rfind(jpeg.END)
-        return count <= 8 or not data[end - count + 8 : end].strip(b"\0")
-    return "subsampling" in complaint
+    surplus = _SURPLUS.search(complaint)
+    return int(surplus[1]) <= 8 if surplus else "subsampling" in complaint
 
 
 def _png(data: bytes) -> Encoded:
@@ -108,33 +107,56 @@ def _png(data: bytes) -> Encoded:
 
 
 def _tiff(data: bytes) -> Encoded:
-    from PIL import Image, TiffImagePlugin
+    from PIL import Image
+    from PIL import TiffImagePlugin as tiff
 
-    tags = TiffImagePlugin.ImageFileDirectory_v2(data[: 16 if b"+" in data[2:4] else 8])
+    if data.startswith(b"MM\0+"):
+        raise ImageError(f"big-endian BigTIFF is not supported. {_PLAIN_TIFF}")
+    tags = tiff.ImageFileDirectory_v2(data[: 16 if data.startswith(b"II+") else 8])
+    if (tags.next or 0) >= len(data):
+        raise ValueError("the TIFF data stops before its directory")
     file = io.BytesIO(data)
-    file.seek(tags.next)
+    file.seek(tags.next or 0)
     tags.load(file)
-    if 256 not in tags or 257 not in tags:
-        raise ValueError("the TIFF directory is missing")
-    if 50706 in tags or tags.get(254, 0) & 1 or data.startswith(b"CR", 8):
-        raise ImageError("it is a camera raw file, or starts with a preview. Export it as JPEG, PNG or plain TIFF")
-    width, height, bits = int(tags[256]), int(tags[257]), max(tags.get(258, (1,)))
+    starts = tags.get(tiff.STRIPOFFSETS) or tags.get(tiff.TILEOFFSETS)
+    lengths = tags.get(tiff.STRIPBYTECOUNTS) or tags.get(tiff.TILEBYTECOUNTS, ())
+    if not starts or any(start + length > len(data) for start, length in zip(starts, lengths, strict=False)):
+        raise ValueError("the TIFF data stops before its last row")
+    if _DNG in tags or tags.get(_SUBFILE, 0) & 1 or data.startswith(b"CR", 8):
+        raise ImageError(f"it is a camera raw file, or starts with a preview. {_PLAIN_TIFF}")
+
+    width, height = int(tags.get(tiff.IMAGEWIDTH, 0)), int(tags.get(tiff.IMAGELENGTH, 0))
+    bits, bands = max(tags.get(tiff.BITSPERSAMPLE, (1,))), tags.get(tiff.SAMPLESPERPIXEL, 1)
+    colours, floating = tags.get(tiff.PHOTOMETRIC_INTERPRETATION, 1), 3 in tags.get(tiff.SAMPLEFORMAT, ())
+    if bands > 2 and colours in (0, 1):
+        raise ImageError(f"it has {bands} bands and does not say which are red, green and blue. {_PLAIN_TIFF}")
     # Pillow cuts deep colour to 8 bits and has a pixel limit of its own. Both libraries apply the orientation.
-    if bits > 8 or width * height > (Image.MAX_IMAGE_PIXELS or jpeg.MAX_PIXELS):
-        return Encoded(width, height, lambda: _opencv(data))
-    return Encoded(width, height, lambda: from_pillow(_pillow("TIFF", data)))
+    if bits <= 8 and width * height <= (Image.MAX_IMAGE_PIXELS or jpeg.MAX_PIXELS):
+        return Encoded(width, height, lambda: from_pillow(_pillow("TIFF", data)))
+    # OpenCV misreads some of these without a word.
+    for kind, applies in {
+        "separate colour planes": bands > 1 and tags.get(tiff.PLANAR_CONFIGURATION) == 2,
+        "inverted grey, CMYK or Lab colours": colours not in (1, 2),
+        "half-precision numbers": floating and bits == 16,
+    }.items():
+        if applies and bits > 8:
+            raise ImageError(f"{bits}-bit TIFF with {kind} is not supported. {_PLAIN_TIFF}")
+    return Encoded(width, height, lambda: _opencv(data))
 
 
 def _pnm(data: bytes, header: re.Match[bytes]) -> Encoded:
-    white = 255 if header[1] in b"14" else int(header[4] or 0)
+    kind, width, height = header[1], int(header[2]), int(header[3])
+    white = 1 if kind in b"14" else int(header[4] or 0)
 
     def load() -> np.ndarray:
         if white < 255:
             return from_pillow(_pillow("PPM", data))
+        if len(data) <= header.end() + width * height * (3 if kind in b"36" else 1) * (2 if white > 255 else 1):
+            raise ValueError("the data stops before its last row")
         samples = _opencv(data)
         return samples if white in (255, 65535) else samples / np.float32(white)
 
-    return Encoded(int(header[2]), int(header[3]), load)
+    return Encoded(width, height, load)
 
 
 def _heic(data: bytes) -> Encoded:
@@ -145,12 +167,12 @@ def _heic(data: bytes) -> Encoded:
 
 
 def _other(data: bytes) -> Encoded:
-    for name in _PILLOW_FORMATS:
-        _, accepts = _plugins()[name]
-        if accepts(data[:16]) is True:
-            image = _pillow(name, data)
-            return Encoded(*image.size, lambda: from_pillow(image), pillow_orientation(image))  # noqa: B023
-    raise ImageError(f"it is not a {FORMATS} image: it starts with {data[:16]!r}. Convert or remove it")
+    name = next((name for name in _PILLOW_FORMATS if _plugins()[name][1](data[:16]) is True), None)
+    if name is None:
+        start = "; it looks like a web page" if data[:64].lstrip().startswith(b"<") else ""
+        raise ImageError(f"it is not a {FORMATS} image{start}. Convert it, or copy or download it again")
+    image = _pillow(name, data)
+    return Encoded(*image.size, lambda: from_pillow(image), pillow_orientation(image))
 
 
 @cache

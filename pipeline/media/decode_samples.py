@@ -31,9 +31,12 @@ def _white(samples: np.ndarray, bit_depth: int | None) -> int:
     if not np.isfinite(low + peak):
         raise ImageError("it holds NaN or infinite values. Replace them with values from 0 to 1")
     span = f"its {samples.dtype.name} values run from {low:g} to {peak:g}"
-    if low < -slack * max(peak, 1):
+    step = max(1, min(samples.shape[:2]) // 256)
+    some = samples[::step, ::step]
+    # Colours outside the gamut are negative here and there; in a normalised image, all that is dark is.
+    if low < 0 and (not floating or np.count_nonzero(some < -slack * max(peak, 1)) > some.size / 10):
         raise ImageError(f"{span}, and pixels cannot be negative. Give the image as it was before normalisation")
-    if peak == 0 or (floating and peak <= 1 + slack):
+    if peak <= 0 or (floating and peak <= 1 + slack):
         return 1
     if peak > (2 ** (bit_depth or 16) - 1) * (1 + slack):
         fix = _FLAG if bit_depth and peak < 2**16 else "Scale it to 8 or 16 bits"
@@ -45,8 +48,6 @@ def _white(samples: np.ndarray, bit_depth: int | None) -> int:
     for white in (2**depth - 1 for depth in _SENSOR_DEPTHS[:-1]):
         if white * 7 / 8 <= peak <= white * (1 + slack):
             return white
-    step = max(1, min(samples.shape[:2]) // 256)
-    some = samples[::step, ::step]
     if peak >= 2**14 and np.count_nonzero(some >= 2**12) > some.size / 1000:  # more than a few hot pixels
         return 2**16 - 1
     if not floating and some.min() < some.max() and not ((some % 257).any() and (some % 16).any()):

@@ -129,4 +129,5 @@ def tidied(data: bytes, found: Layout) -> bytes:
         elif marker > _JFIF and marker != _ADOBE:
             continue  # metadata
         parts.append(segment)
-    return b"".join([*parts, data[end:]])
+    scans = data[end : data.rfind(END)]
+    return b"".join([*parts, scans[: len(scans.rstrip(b"\0")) + 4], END])  # some pad their data with zeros

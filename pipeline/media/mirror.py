@@ -56,13 +56,11 @@ def label_names(relative: dict[str, str], reserved: Iterable[str]) -> dict[str, 
 
 
 def image_ids(relative: dict[str, str]) -> dict[str, int | str]:
-    """The numbers that name the files, as in COCO; else the names without suffix; else the paths."""
-    stems = [os.path.splitext(path.rpartition(os.sep)[2])[0] for path in relative.values()]
-    numbers = [int(stem) for stem in stems if stem.isdecimal() and len(stem) < 16]
-    for ids in (numbers, stems):
-        if len(set(ids)) == len(relative):
-            return dict(zip(relative, ids, strict=True))
-    return dict(relative)
+    """A file's name without its suffix, as a number where it is one, as in COCO. Where two share that, their paths."""
+    stems = (os.path.splitext(path.rpartition(os.sep)[2])[0] for path in relative.values())
+    ids = [int(stem) if stem.isdecimal() and len(stem) < 16 else stem for stem in stems]
+    uses = Counter([*ids, *(path for path, own in zip(relative.values(), ids, strict=True) if path != own)])
+    return {source: own if uses[own] == 1 else path for (source, path), own in zip(relative.items(), ids, strict=True)}
 
 
 def _distinct(

@@ -81,6 +81,7 @@ class _Finder:
     def __init__(self, passed_over: Counter[str], videos: bool, drawings: bool) -> None:
         self._passed_over, self._videos, self._drawings = passed_over, videos, drawings
         self._unwanted: set[str] = set()
+        self._top: Path | None = None  # where the search through all sub-folders began
         self._entered: set[tuple[int, int, int]] = set()
 
     def glob(self, root: str, parts: tuple[str, ...]) -> Iterator[str | Failure]:
@@ -104,6 +105,8 @@ class _Finder:
                 break
             folder, parts = literal, parts[1:]
         deep = parts[0] == "**"
+        if deep and self._top is None:
+            self._top = Path(folder).resolve()
         pattern, *rest = (parts[1:] or ("*",)) if deep else parts
         try:
             status = os.stat(folder or ".")
@@ -126,6 +129,9 @@ class _Finder:
             if name.startswith(".") and not (matched and pattern.startswith(".")):
                 self._passed_over["hidden file"] += bool(matched) and name != mirror.MANIFEST
             elif os.path.isdir(path) if entry.is_symlink() else entry.is_dir():
+                if deep and entry.is_symlink() and self._leads_inside(path):
+                    self._passed_over["repeated folder"] += 1
+                    continue
                 if matched and not rest:
                     yield path, _EVERYTHING
                     continue
@@ -141,6 +147,13 @@ class _Finder:
                     self._passed_over[_DRAWING] += 1
                 else:
                     yield path
+
+    def _leads_inside(self, link: str) -> bool:
+        """Whether the search comes to the link's folder anyway, under its own name."""
+        target = Path(link).resolve()
+        if self._top is None or not target.is_relative_to(self._top):
+            return False
+        return not any(part.startswith(".") for part in target.relative_to(self._top).parts)
 
 
 def _is_image(path: str) -> bool:

@@ -15,7 +15,7 @@ from pipeline.results import Failure, Result
 from pipeline.spec import Spec
 
 CLASSES_FILE, ERRORS_FILE = "classes.txt", "errors.jsonl"  # in a folder of YOLO labels
-_FLUSH_SECONDS = 0.1
+_BUFFER, _FLUSH_SECONDS = 1 << 16, 0.1
 
 
 class JsonLines:
@@ -111,7 +111,7 @@ class Output:
             self._file = self._files.enter_context(_stdout(shield_stdout))
         else:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = self._files.enter_context(self._path.open("ab", buffering=1 << 16))
+            self._file = self._files.enter_context(self._path.open("ab", buffering=_BUFFER))
         if self._path and self._regular:
             _lock(self._file, self._path)
             self._file.truncate(self._size)
@@ -149,6 +149,8 @@ class Output:
             if self._format and (kind is None or (self._live and kind is KeyboardInterrupt)):  # a stream ends so
                 self._file.write(self._format.finish(self._failures))
                 self._file.flush()
+            elif self._format and kind is KeyboardInterrupt and not self._file.seekable():
+                getattr(self._file, "raw", self._file).close()  # flushing would wait for a reader that has stalled
 
 
 def is_regular(path: Path | None) -> bool:
@@ -181,9 +183,11 @@ def _naming(path: object) -> Iterator[None]:
 @contextmanager
 def _stdout(shield: bool) -> Iterator[BinaryIO]:
     sys.stdout.flush()
-    if not shield or sys.stdout is not sys.__stdout__:
+    if sys.stdout is not sys.__stdout__:
         yield sys.stdout.buffer
         return
-    with os.fdopen(os.dup(1), "wb") as results:
-        os.dup2(2, 1)  # for good, since C flushes its buffer only when the process ends
+    # Our own buffer, since Python may have none, or try to flush its own again at exit.
+    with os.fdopen(os.dup(1), "wb", buffering=_BUFFER) as results:
+        if shield:
+            os.dup2(2, 1)  # for good, since C flushes its buffer only when the process ends
         yield results

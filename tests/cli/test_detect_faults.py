@@ -1,0 +1,100 @@
+"""`detect` as a process that is interrupted, killed or cannot write."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from tests.support import ROOT, cli, data, photos
+
+
+@pytest.fixture
+def job(exported, tmp_path):
+    """The start of a command line for eighty photos and an empty file."""
+    (tmp_path / "in").mkdir()
+    for number, photo in enumerate(photos(80)):
+        (tmp_path / f"in/{number:02}.jpg").symlink_to(photo)
+    (tmp_path / "in/00 empty.jpg").touch()
+    return ["detect", "--model", exported("yolov8n.pt", "--imgsz", 160), "--batch", 1, tmp_path / "in"]
+
+
+@contextmanager
+def started(*words):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-m", "pipeline", *map(str, words)], cwd=ROOT, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def stop(words, out, when, how):
+    """Signal a job once its output holds `when`. Returns its status and its messages."""
+    with started(*words, "--out", out) as process:
+        while not (out.exists() and when in out.read_bytes()):
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.005)
+        process.send_signal(how)
+        messages = process.communicate(timeout=120)[1]
+    return process.returncode, messages
+
+
+def sources(out):
+    return [json.loads(line)["source"] for line in out.read_text().splitlines()]
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_job_resumes_with_no_record_or_drawing_lost_or_doubled(job, tmp_path, how):
+    out, words = tmp_path / "out.jsonl", [*job, "--draw", tmp_path / "drawn"]
+    status, messages = stop(words, out, b"/02.jpg", how)
+    if how != signal.SIGKILL:
+        assert status == 130 and messages.splitlines()[-1] == "interrupted" and "Traceback" not in messages
+        assert sources(out) and not list(tmp_path.glob("drawn/*.part*"))
+    assert out.read_bytes().count(b"\n") < 81
+    done = cli(*words, "--out", out, "--resume", cwd=ROOT)
+    assert done.returncode == 1 and "1 input failed" in done.stderr  # the failure of the first run still counts
+    assert sources(out) == sorted(map(str, (tmp_path / "in").iterdir()))
+    assert len(list(tmp_path.glob("drawn/??.jpg"))) == 80
+
+
+def test_a_job_killed_in_a_video_resumes(job, tmp_path):
+    (video,) = data("video").glob("*.mp4")
+    out, words = tmp_path / "out.jsonl", [*job[:-1], photos(1)[0], video, photos(2)[1], "--stride", 8]
+    words += ["--draw", tmp_path / "drawn"]
+    stop(words, out, b'"frame":16', signal.SIGKILL)
+    assert b'"frame":376' not in out.read_bytes()
+    assert cli(*words, "--out", out, "--resume").returncode == 0
+    assert [json.loads(line).get("frame") for line in out.read_text().splitlines()] == [None, *range(0, 377, 8), None]
+    assert len([path for path in tmp_path.glob("drawn/**/[!.]*") if path.is_file()]) == 3
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")  # noqa: PTH110
+@pytest.mark.parametrize("named", [True, False])
+def test_a_full_disk_is_one_message(job, named):
+    with open("/dev/full", "wb") as full:  # noqa: PTH123
+        words = [*job[:-1], *photos(3), *(["--out", "/dev/full"] if named else [])]
+        done = cli(*words, capture_output=False, stdout=full, stderr=subprocess.PIPE)
+    assert done.returncode == 2
+    assert done.stderr == f"error: {'/dev/full' if named else 'stdout'}: No space left on device\n"
+
+
+def test_a_closed_pipe_ends_the_job_quietly(job):
+    with started(*job) as process:
+        assert "error" in json.loads(process.stdout.readline())
+        process.stdout.close()
+        assert process.wait(120) == 2
+        assert len(process.stderr.read().splitlines()) == 1  # about the empty file
+
+
+def test_sigterm_ends_a_job_whose_reader_has_stalled(job):
+    with started(*job[:-1], *[job[-1] / "00 empty.jpg"] * 3000) as process:
+        for _ in range(50):  # failures are named up to here; their records then fill the pipe
+            process.stderr.readline()
+        time.sleep(1)
+        process.terminate()
+        assert process.wait(60) == 130
