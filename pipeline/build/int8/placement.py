@@ -22,6 +22,7 @@ class Group:
 
     tensors: tuple[str, ...]
     sources: tuple[str, ...]  # the tensors that are computed; the others only hold copies of their values
+    read: tuple[str, ...]  # the input of each of the convolutions
     convolutions: tuple[str, ...]  # by their outputs, since nodes need not have names
 
     @property
@@ -44,12 +45,13 @@ def find_groups(graph: Graph) -> list[Group]:
         if tensor.name in wanted:
             members[root(tensor.name)].append(tensor)
     for node in convolutions:
-        readers[root(node.inputs[0].name)].append(node.outputs[0].name)
+        readers[root(node.inputs[0].name)].append(node)
     return [
         Group(
             tuple(tensor.name for tensor in tensors),
             tuple(tensor.name for tensor in tensors if not (tensor.inputs and moved_inputs(producer(tensor)))),
-            tuple(readers[key]),
+            tuple(node.inputs[0].name for node in readers[key]),
+            tuple(node.outputs[0].name for node in readers[key]),
         )
         for key, tensors in members.items()
     ]
