@@ -1,5 +1,6 @@
 """One open video: its packets, its frames on the CPU, their numbers and times, and what is wrong with it."""
 
+import ssl
 from collections import deque
 from collections.abc import Iterator
 from itertools import chain
@@ -12,10 +13,11 @@ from av.container import InputContainer
 from pipeline.errors import ImageError
 from pipeline.files import cores
 from pipeline.media.video import is_live, is_webcam
-from pipeline.media.video.truncation import is_truncated
+from pipeline.media.video.truncation import is_truncated, last_is_partial, may_end_inside_a_frame
 
 OPEN_TIMEOUT, READ_TIMEOUT = 10.0, 5.0  # seconds, for streams and webcams
 MAX_PIXELS = 8192 * 8192
+MAX_GROUP = 1000  # frames after a keyframe that are kept to check the end of a transport stream
 TRUNCATED = "the video is cut short: the frames after this point are missing"
 DAMAGED = "the video is damaged: some frames are missing or partly wrong"
 
@@ -37,6 +39,8 @@ def _open(source: str) -> InputContainer:
             "analyzeduration": "1000000",
             "tls_verify": "1",
         }
+        if authorities := ssl.get_default_verify_paths().cafile:  # PyAV's wheel looks where its build machine has them
+            options["ca_file"] = authorities
         url = f"{scheme.lower()}://{rest}"
         return av.open(url, container_options=options, timeout=timeout, metadata_errors="replace")
     options = {"protocol_whitelist": "file", "format_whitelist": _FILE_FORMATS}
@@ -102,8 +106,12 @@ class Video:
         """The packets from the first keyframe on. `fault` tells of a truncation once they end."""
         name = self._container.format.name
         previous, started, cut, held = None, False, False, None
+        group: deque[bytes] = deque(maxlen=MAX_GROUP)
         try:
-            cut = not is_live(self.source) and Path(self.source).is_file() and is_truncated(self.source, name)
+            local = not is_live(self.source) and Path(self.source).is_file()
+            cut = local and is_truncated(self.source, name)
+            # A transport stream does not state how long a frame is, so its last one may be partial unflagged.
+            doubtful = local and name == "mpegts" and (cut or may_end_inside_a_frame(self.source, self.stream.id))
             for index, packet in enumerate(self._container.demux(self.stream)):
                 if self._stop.is_set():
                     return
@@ -120,15 +128,23 @@ class Video:
                 if packet.pts is not None:
                     self.reordered |= previous is not None and packet.pts < previous
                     previous = packet.pts
+                if doubtful:
+                    if packet.is_keyframe:
+                        group.clear()
+                    group.append(bytes(packet))
                 # The flag marks a short read at the end, but elsewhere also the harmless seam of two joined files.
-                # A transport stream does not state how long a frame is, so its last one may be partial unflagged.
-                if packet.is_corrupt or (cut and name == "mpegts"):
+                if packet.is_corrupt or doubtful:
                     held = packet
                 else:
                     yield self._note(packet)
+            if held is not None:
+                decoder = self.stream.codec_context.name
+                cut = cut or held.is_corrupt or (len(group) < MAX_GROUP and last_is_partial(decoder, group))
+                if not cut:
+                    yield self._note(held)
         except (av.FFmpegError, OSError) as error:
             self.fault = f"cannot read further: {_reason(error)}"
-        if cut or held is not None:
+        if cut:
             self.fault = TRUNCATED
 
     def _note(self, packet: av.Packet) -> av.Packet:

@@ -1,7 +1,10 @@
 """Whether a file is shorter than its own structure says. FFmpeg reports the end of a cut file as any other end."""
 
 import os
+from collections.abc import Iterable
 from typing import BinaryIO
+
+import av
 
 
 def is_truncated(path: str, container: str) -> bool:
@@ -11,6 +14,31 @@ def is_truncated(path: str, container: str) -> bool:
         return False
     with open(path, "rb") as file:  # noqa: PTH123
         return check(file, os.fstat(file.fileno()).st_size)
+
+
+def may_end_inside_a_frame(path: str, pid: int) -> bool:
+    """Whether a transport stream's last packet of video is full. One that ends a frame nearly always has padding."""
+    with open(path, "rb") as file:  # noqa: PTH123
+        tail = _read(file, max(0, os.fstat(file.fileno()).st_size - (1 << 16)), 1 << 16)
+    step = 188 if set(tail[-188::-188]) == {0x47} else 192
+    for at in range(len(tail) - 188, -1, -step):
+        if tail[at] == 0x47 and int.from_bytes(tail[at + 1 : at + 3], "big") & 0x1FFF == pid:
+            return not (tail[at + 3] & 0x20 and (tail[at + 4] < 2 or tail[at + 4 + min(tail[at + 4], 183)] == 0xFF))
+    return False
+
+
+def last_is_partial(decoder: str, packets: Iterable[bytes]) -> bool:
+    """Decode strictly, from a keyframe on. With threads, or without `explode`, FFmpeg may hide the error."""
+    codec = av.CodecContext.create(decoder, "r")
+    codec.thread_count, codec.options = 1, {"err_detect": "explode"}
+    failed = False
+    for packet in packets:
+        try:
+            codec.decode(av.Packet(packet))  # type: ignore[attr-defined]
+            failed = False
+        except av.FFmpegError:
+            failed = True
+    return failed
 
 
 def _read(file: BinaryIO, at: int, count: int) -> bytes:

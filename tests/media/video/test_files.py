@@ -125,6 +125,21 @@ def test_a_truncated_video_gives_its_good_frames_and_then_a_failure(tmp_path, na
         assert np.array_equal(found.pixels, wanted.pixels)
 
 
+def test_a_transport_stream_cut_between_its_packets_fails_only_inside_a_frame(tmp_path):
+    path = Path(write(tmp_path / "a.ts", options={"bf": "0"}))
+    data, whole = path.read_bytes(), list(read(path))
+    with av.open(str(path)) as source:
+        starts = [packet.pos for packet in source.demux(video=0) if packet.size]
+    for index in range(10, 30):
+        path.write_bytes(data[: starts[index]])
+        assert [frame.number for frame in read(path)] == list(range(index))
+        if len(data[starts[index] : (starts[index + 1 :] or [None])[0]]) > 3 * 188:
+            path.write_bytes(data[: starts[index] + 188])
+            frames, error = split(read(path))
+            assert (len(frames), "cut short" in error) == (index, True)
+            assert np.array_equal(frames[-1].pixels, whole[index - 1].pixels)
+
+
 def test_a_trailer_after_the_video_is_no_truncation(tmp_path):
     path = Path(write(tmp_path / "a.mp4", 5))
     path.write_bytes(path.read_bytes() + b"notes that a camera appends")
