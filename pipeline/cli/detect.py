@@ -30,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("hardware").add_argument
     add("--device", type=_device, default="auto", help="auto, cpu, a GPU's number, several (0,1) or all")
     add("--batch", type=_count, metavar="N", help="images per batch (default: as many as the engine takes)")
-    add("--decoder", choices=("auto", "gpu", "cpu"), default="auto", help="where JPEGs are decoded")
+    add("--decoder", choices=("auto", "gpu", "cpu"), default="auto", help="where JPEGs and video are decoded")
     add("--ray", metavar="ADDRESS", help="run on this Ray cluster")
 
 

@@ -72,10 +72,10 @@ class Job:
         elif out and out.is_dir():
             raise PipelineError(f"--out {out} is a folder. Name a file, such as {out / f'results.{self.format}'}.")
         elif out and formats.is_regular(out):
-            read = (sidecar_path(self.model), *(path for path in self.paths if path.endswith(out.name)))
+            read = [sidecar_path(self.model), *(Path(path) for path in self.paths if path.endswith(out.name))]
             if out.name.lower().endswith(_NEVER_RESULTS) or is_video(out.name):
                 raise PipelineError(f"--out takes results, and {out} is named like an input. For pictures, use --draw.")
-            if out.exists() and any(Path(path).exists() and out.samefile(path) for path in read):
+            if out.exists() and any(path.exists() and out.samefile(path) for path in read):
                 raise PipelineError(f"--out {out} would overwrite an input. Name another file.")
 
     @cached_property
@@ -88,7 +88,7 @@ class Job:
         show = self.out is None and args.format is None and sys.stdout.isatty()
         with ExitStack() as stack:
             if self.spread:
-                spec, backend = describe(self.model), "Ray"
+                spec, backend = describe(self.model), None
             else:
                 detector = stack.enter_context(Detector(self.model, device=args.device, **options))
                 spec, backend = detector.spec, detector.backend

@@ -5,8 +5,12 @@ import sys
 import time
 from collections import Counter
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 from pipeline.results import Failure, Result
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 log = logging.getLogger("pipeline")
 _LINES = 50  # of findings, or of failures that have a record elsewhere, before the rest are only counted
@@ -34,7 +38,7 @@ class Report:
         self._total, self._show, self._failures_recorded = total, show, failures_recorded
         self._classes: Counter[str] = Counter()
         self._display = ExitStack()
-        self._bar = None
+        self._bar: Progress | None = None
         self._start, self._due = time.perf_counter(), 0.0
 
     def __enter__(self) -> "Report":
@@ -81,14 +85,16 @@ class Report:
                 done = self.images + self.frames + self.failed
                 self._bar.update(self._task, completed=done, description=f"{done / (now - self._start):,.0f}/s")
 
-    def summarise(self, backend: str, passed_over: Counter[str]) -> None:
+    def summarise(self, backend: str | None, passed_over: Counter[str]) -> None:
+        """Without a back end the job ran on Ray, whose workers start while the clock runs."""
         if self._show:
             print(_printable(f"In all: {_listed(self._classes)}"))
         seen = [counted(self.images, "image")] * (self.images > 0 or not self.frames)
         seen += [counted(self.frames, "frame")] * (self.frames > 0)
         rate = f"{(self.images + self.frames) / self._seconds:,.1f} {'frames' if self.frames else 'images'}/s"
         found = f"{counted(self.objects, 'object')} in {' and '.join(seen)}"
-        log.info("Found %s in %.2f s: %s after start-up, with %s", found, self._seconds, rate, backend)
+        how = f"after start-up, with {backend}" if backend else "on Ray, its start-up included"
+        log.info("Found %s in %.2f s: %s %s", found, self._seconds, rate, how)
         if skipped := [counted(number, kind) for kind, number in passed_over.items() if number]:
             log.info("Passed over %s", ", ".join(skipped))
         if self._show:

@@ -163,7 +163,7 @@ def _heic(data: bytes) -> Encoded:
     import pi_heif
 
     image = pi_heif.open_heif(io.BytesIO(data), bgr_mode=True)  # libheif applies the orientation
-    return Encoded(*image.size, lambda: np.array(image))
+    return Encoded(image.size[0], image.size[1], lambda: np.array(image))
 
 
 def _other(data: bytes) -> Encoded:
@@ -190,7 +190,7 @@ def _pillow(name: str, data: bytes) -> "Image.Image":
 
 def pillow_orientation(image: "Image.Image") -> int:
     try:
-        value = image.getexif().get(_ORIENTATION)
+        value = image.getexif().get(_ORIENTATION, 1)
     except (SyntaxError, ValueError, struct.error):  # damaged metadata leaves the picture as it is
         return 1
     return int(value) if value in range(1, 9) else 1

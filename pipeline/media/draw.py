@@ -30,7 +30,7 @@ _freetype = threading.Lock()
 
 def annotate(image: np.ndarray, found: Detections, *, copy: bool = True) -> np.ndarray:
     """An upright BGR image with its detections drawn on, the best one on top."""
-    image = image.copy() if copy else np.require(image, requirements="CW")
+    image = image.copy() if copy else np.require(image, requirements=("C", "W"))
     pen = max(2, round(max(image.shape[:2]) / 400))
     boxes = np.rint(found.xyxy).astype(int).tolist()
     order = [(index, _colour(int(found.class_id[index]))) for index in reversed(range(len(found)))]
@@ -52,7 +52,8 @@ def annotate(image: np.ndarray, found: Detections, *, copy: bool = True) -> np.n
         name = _lettering(f" {found.names[number][:60]}", size)
         words = [_lettering(f" class {number}", size) if name is None else name]
         words.append(_lettering(f" {found.confidence[index]:.2f} ", size))
-        _label(image, np.hstack(words), *min(corners, key=lambda corner: corner[1]), colour)  # type: ignore[arg-type]
+        x, y = min(corners, key=lambda corner: corner[1])
+        _label(image, np.hstack([word for word in words if word is not None]), x, y, colour)
     return image
 
 

@@ -34,7 +34,8 @@ class Layout(NamedTuple):
 
 def layout(data: bytes) -> Layout | None:
     """None if the data ends, or makes no sense, before the first scan."""
-    segments, at, orientation, frame = [], 2, 0, None
+    segments, at, orientation = [], 2, 0
+    frame: tuple | None = None
     try:
         for _ in range(_MAX_SEGMENTS):
             if data[at] != 0xFF:

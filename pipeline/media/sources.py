@@ -41,7 +41,7 @@ def find(sources: Sequence[str | os.PathLike[str]], *, videos: bool = True, draw
     wrote is left out of folders and globs, unless there is nothing else.
     """
     listing = Listing()
-    for source in map(os.fspath, sources):
+    for source in (os.fspath(source) for source in sources):
         finder = _Finder(listing.passed_over, videos, drawings)
         if os.path.isdir(source):
             listing.inputs += finder.glob(source, _EVERYTHING)

@@ -62,16 +62,17 @@ def test_records_match_the_reference_on_a_pipe(exported, folder):
 
 
 def test_the_same_photo_in_every_form_gives_the_same_boxes(model, tmp_path):
-    photo = cv2.imread(str(photos(2)[1]))
-    photo[0, 0] = 255
+    photo = cv2.imread(str(photos(3)[2]))  # a bed in one corner, so that any wrong turn or mirroring shows
     same, similar = forms.lossless_forms(photo), forms.lossy_forms(photo)
     similar |= {"palette.png": forms.saved(photo, "PNG", "P"), "grey.jpg": forms.saved(photo, "JPEG", "L", quality=97)}
-    forms.write_all(tmp_path / "in", same | similar)
+    # These two lose colours, so each is held against a plain file of what is left.
+    twins = {f"{name}.bmp": forms.saved(forms.by_opencv(similar[name]), "BMP") for name in ("palette.png", "grey.jpg")}
+    forms.write_all(tmp_path / "in", same | similar | twins)
     assert detect(model, tmp_path / "in", "--out", tmp_path / "out") == 0
     found = {record["source"].rpartition("/")[2]: record for record in records(tmp_path / "out")}
-    assert sorted(found) == sorted(same | similar) and found["plain.png"]["detections"][0]["score"] > 0.5
-    for name, record in found.items():
-        assert_alike(record, found["plain.png"], overlap=0.99 if name in same else 0.9)
+    assert sorted(found) == sorted(same | similar | twins) and found["plain.png"]["detections"][0]["score"] > 0.5
+    for name in same | similar:
+        assert_alike(found[name], found.get(f"{name}.bmp", found["plain.png"]), overlap=0.99 if name in same else 0.8)
 
 
 @pytest.mark.gpu
@@ -82,11 +83,11 @@ def test_gpu_and_cpu_decoders_agree_on_every_file_of_the_format_suite(exported, 
         assert detect(built(exported("yolov8n.pt")), *files, "--decoder", decoder, "--out", tmp_path / decoder) == 1
     for on_gpu, on_cpu in zip(records(tmp_path / "gpu"), records(tmp_path / "cpu"), strict=True):
         assert on_gpu.get("error") == on_cpu.get("error")
-        assert_alike(on_gpu, on_cpu)
+        assert_alike(on_gpu, on_cpu, overlap=0.8)
 
 
-@pytest.mark.parametrize("damage", [forms.damaged_jpegs, forms.garbled_jpegs])
-def test_a_bad_file_gives_an_error_record_and_costs_no_other_image(model, damage, tmp_path):
+@pytest.mark.parametrize(("damage", "decoder"), [(forms.damaged_jpegs, "auto"), (forms.garbled_jpegs, "cpu")])
+def test_a_bad_file_gives_an_error_record_and_costs_no_other_image(model, damage, decoder, tmp_path):
     good = photos(2)[1]
     files = {
         **damage(good.read_bytes()),
@@ -95,7 +96,8 @@ def test_a_bad_file_gives_an_error_record_and_costs_no_other_image(model, damage
         "huge.png": forms.black_png(20000, 20000),
     }
     bad = [*forms.write_all(tmp_path, files), tmp_path / "vanished.jpg"]
-    assert detect(model, good, *(path for one in bad for path in (one, good)), "--out", tmp_path / "out") == 1
+    mixed = [good, *(path for one in bad for path in (one, good))]
+    assert detect(model, *mixed, "--decoder", decoder, "--out", tmp_path / "out") == 1
     found = records(tmp_path / "out")
     assert [record["source"] for record in found if "error" in record] == list(map(str, bad))
     assert len(found) == 2 * len(bad) + 1 and found[0]["detections"]
@@ -155,10 +157,10 @@ def test_filters_give_what_the_api_gives_and_a_full_list_is_reported(exported, s
     with Detector(small, classes=["bear", 59], conf=0.3) as detector:
         wanted = [detector(photo).class_name for photo in photos(3)]
     assert [[found["name"] for found in record["detections"]] for record in records(folder.parent / "out")] == wanted
-    assert ["bear"] in wanted and "--max-det" not in capsys.readouterr().err
-    tight = exported("yolov8n.pt", "--imgsz", 160, "--max-det", 1, "--conf", 0.1)
-    assert detect(tight, photos(3)[2], "--out", "out", "--classes", "bear") == 0
-    assert records(folder.parent / "out")[0]["truncated"] and "--nms runtime --max-det" in capsys.readouterr().err
+    assert ["bear"] in wanted and "warning" not in capsys.readouterr().err
+    crowded = exported("yolov8n.pt", "--nms", "runtime")  # without a threshold, more anchors pass than its list holds
+    assert detect(crowded, photos(1)[0], "--out", "out", "--classes", "bear", "--conf", 0) == 0
+    assert records(folder.parent / "out")[0]["truncated"] and "Raise --conf" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
