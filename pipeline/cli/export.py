@@ -4,7 +4,9 @@ import argparse
 import logging
 from pathlib import Path
 
+from pipeline.cli import foreign_flags
 from pipeline.errors import PipelineError, command
+from pipeline.export.foreign.options import flag
 from pipeline.export.names import read_names
 from pipeline.export.sizes import parse_size
 
@@ -34,6 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--weights", type=Path, metavar="FILE", help="the model")
     add("--img-size", nargs="+", metavar="SIDE", help="a side, or height and width")
     add("--grid", "--end2end", "--simplify", action="store_true", help="accepted: export always does this")
+    foreign_flags.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -56,15 +59,26 @@ def run(args: argparse.Namespace) -> int:
         names=args.names,
         tail=args.nms,
         thresholds={name: value for name, value in limits.items() if value is not None},
+        foreign=foreign_flags.options(args),
+        foreign_flags=_foreign_flags_given(args),
     )
     source = locate(model_for("export", args.model or args.weights), WEIGHTS)
     target = output_path(source, args.output)
     spec = convert(source, target, request)
-    shape = f"{spec.canvas.height}x{spec.canvas.width}"
-    log.info("wrote %s: %s, %s, %d classes, %s", target, spec.family, spec.task, len(spec.names), shape)
+    classes = "1 class" if len(spec.names) == 1 else f"{len(spec.names)} classes"
+    tail = "needs no NMS" if spec.end_to_end else f"--nms {spec.tail}"
+    facts = [spec.family, spec.task, classes, f"{spec.canvas.height}x{spec.canvas.width}", tail]
+    log.info("Wrote %s: %s", target, ", ".join(facts))
     if args.triton:
         from pipeline.build.triton import write_repository
 
         write_repository(target, args.triton)
-    log.info("next: %s", command("build", target))
+    log.info("Next: %s", command("build", target))
     return 0
+
+
+def _foreign_flags_given(args: argparse.Namespace) -> tuple[str, ...]:
+    parser = argparse.ArgumentParser()
+    foreign_flags.add_arguments(parser)
+    defaults = vars(parser.parse_args([]))
+    return tuple(flag(name) for name, default in defaults.items() if getattr(args, name) != default)

@@ -11,6 +11,7 @@ from pipeline import onnxfile
 from pipeline.errors import PipelineError, require
 from pipeline.export.candidates import add_candidates, candidate_count
 from pipeline.export.check import Reference, check
+from pipeline.export.foreign import Options, adopt
 from pipeline.export.heads.base import Network
 from pipeline.export.names import fitting
 from pipeline.export.sizes import Size, show_size
@@ -30,7 +31,7 @@ class Request:
     names: tuple[str, ...] | None = None
     tail: Tail | None = None
     thresholds: dict[str, Any] = field(default_factory=dict)  # fields of `Thresholds`
-    foreign: Any = None  # how to read an ONNX file made elsewhere
+    foreign: Options | None = None  # how to read an ONNX file made elsewhere
     foreign_flags: tuple[str, ...] = ()  # the flags given that only such a file can honour
 
 
@@ -64,7 +65,7 @@ def convert(source: Path, target: Path, request: Request) -> Spec:
         origin = Origin(source.name, sha256(source))
         model, spec = add_candidates(network, Thresholds(**request.thresholds), tail, origin)
         model = attach_tail(model, spec)
-        log.info("checking the graph against %s", source.name)
+        log.info("Checking the graph against %s", source.name)
         check(model, spec, reference)
     onnxfile.save(model, spec, target)
     return spec
@@ -91,8 +92,6 @@ def _open_checkpoint(source: Path, request: Request) -> tuple[Network, Reference
 def _adopt(source: Path, request: Request) -> tuple[Network, Reference]:
     if request.aspect:
         raise PipelineError("--aspect needs the PyTorch checkpoint: an ONNX file has its size built in")
-    from pipeline.export.foreign import adopt
-
     return adopt(source, request.foreign)
 
 

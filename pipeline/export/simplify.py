@@ -8,8 +8,10 @@ from pipeline.errors import require
 def simplify(model: onnx.ModelProto) -> onnx.ModelProto:
     """An equivalent model whose constants are initializers. Dynamic dimensions stay dynamic."""
     simpler: onnx.ModelProto = require("onnxsim", "export").simplify(model)[0]
-    for node in [n for n in simpler.graph.node if n.op_type == "Constant" and n.attribute[0].name == "value"]:
-        simpler.graph.initializer.append(node.attribute[0].t)
-        simpler.graph.initializer[-1].name = node.output[0]
-        simpler.graph.node.remove(node)
+    graph = simpler.graph
+    for index, node in reversed(list(enumerate(graph.node))):
+        if node.op_type == "Constant" and node.attribute[0].name == "value":
+            graph.initializer.append(node.attribute[0].t)
+            graph.initializer[-1].name = node.output[0]
+            del graph.node[index]
     return simpler

@@ -25,6 +25,7 @@ _TORCH_LAYERS = {
     f"{layer.__module__}.{layer.__name__}": layer
     for layer in (*(getattr(nn, n) for n in _TORCH_NAMES.split()), nn.modules.linear.NonDynamicallyQuantizableLinear)
 }
+_TORCH_LAYERS["torch.nn.modules.batchnorm.SyncBatchNorm"] = nn.BatchNorm2d  # they differ only in training
 
 
 @dataclass
@@ -90,4 +91,6 @@ def _layer(kind: type[nn.Module], state: dict[str, Any], done: dict[int, Any]) -
         layer.forward = getattr(layer, forward.name)
     if isinstance(layer, nn.Upsample):
         layer.recompute_scale_factor = None  # absent before torch 1.11
+    if isinstance(layer, nn.Hardswish):
+        layer.inplace = False  # absent before torch 1.7
     return layer

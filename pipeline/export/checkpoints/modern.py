@@ -30,7 +30,7 @@ _LAYERS = """
 """
 _HOMES = ("modules.block", "modules.conv", "modules.head", "modules.transformer", "tasks")
 
-# The first of these layers that a model holds gives it its name. YOLOv3 has none of them.
+# The first of these layers that a model holds gives it its name.
 _FAMILIES = {
     "v10Detect": "YOLOv10",
     "A2C2f": "YOLO12",
@@ -38,6 +38,7 @@ _FAMILIES = {
     "RepNCSPELAN4": "YOLOv9",
     "C2f": "YOLOv8",
     "C3": "YOLOv5u",
+    "Bottleneck": "YOLOv3u",
     "ConvTranspose2d": "YOLOv6",
 }
 
@@ -73,7 +74,7 @@ class Yolo(Source):
         self.original, self.fused = model, deepcopy(model).fuse(verbose=False)
 
         held = {type(layer).__name__ for layer in model.modules()}
-        family = next((name for layer, name in _FAMILIES.items() if layer in held), "YOLOv3u")
+        family = next((name for layer, name in _FAMILIES.items() if layer in held), "Ultralytics YOLO")
         self.family = "YOLO26" if head.reg_max == 1 else family
         self.kind, self.classes = type(head).__name__, head.nc
         self.strides = [int(stride) for stride in head.stride]

@@ -34,7 +34,7 @@ def open_checkpoint(path: Path, size: Size | None = None, aspect: bool = False) 
         with torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the tracer warns of every constant; the self-check is the judge
             return _open(path, size, aspect)
-    except (AttributeError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
+    except (ArithmeticError, AttributeError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise PipelineError(
             f"the layers in {path} do not run as their names promise ({type(error).__name__}: {error!s:.200}), "
             f"so they were made by changed code. {EXPORT_IT_YOURSELF}"
@@ -68,8 +68,8 @@ def _default_size(trained: object, stride: int) -> Size:
     known = len(sides) in (1, 2) and all(isinstance(side, int) and 0 < side <= sizes.MAX_SIDE for side in sides)
     # The trainers take the larger of two sides, and round it up to the stride.
     size = sizes.round_up((max(sides), max(sides)) if known else sizes.DEFAULT_SIZE, stride)
-    reason = "as the checkpoint was trained" if known else "since the checkpoint does not say what it was trained at"
-    log.info("size %s, %s (--imgsz changes it)", sizes.show_size(size), reason)
+    reason = "as the checkpoint was trained" if known else "since the checkpoint does not note its training size"
+    log.info("Size %s, %s (--imgsz changes it)", sizes.show_size(size), reason)
     return size
 
 
@@ -80,7 +80,7 @@ def _names(stored: object, count: int) -> tuple[str, ...]:
         names = ()
     if len(names) == count:
         return names
-    log.warning("the checkpoint does not name its %d classes, so they are numbered unless --names is given", count)
+    log.warning("The checkpoint does not name its %d classes, so they are numbered unless --names is given", count)
     return numbered(count)
 
 

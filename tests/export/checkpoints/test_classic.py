@@ -1,0 +1,170 @@
+"""Classic YOLOv5 and YOLOv7 against the outputs of their original code."""
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from torch import nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
+
+from pipeline import Detector, onnxfile
+from pipeline.export.checkpoints import classic_layers as layers
+from pipeline.export.checkpoints.classic_folding import fold
+from pipeline.export.checkpoints.load import load
+from pipeline.runtime.onnxrt import session
+from pipeline.spec import DETECTIONS
+from tests import seeded
+from tests.support import assert_matches, data, iou, photos, reference, share_found
+
+V5 = ["yolov5n", "yolov5s-focus"]
+SIZE = ("--imgsz", "256x320")
+
+
+def vector(name):
+    """The stored input, and YOLOv7's own xyxy boxes and class scores for it."""
+    stored = np.load(data("reference", f"{name}.npz"))
+    rows = stored["output"][0]
+    boxes = np.hstack([rows[:, :2] - rows[:, 2:4] / 2, rows[:, :2] + rows[:, 2:4] / 2])
+    return stored["input"], boxes, rows[:, 4:5] * (rows[:, 5:] if rows.shape[1] > 6 else 1)
+
+
+def wanted_detections(name):
+    """The vector's input as a BGR picture, and a record of what torchvision's NMS leaves of its output."""
+    pixels, boxes, table = vector(name)
+    scores, classes = table.max(1), table.argmax(1)
+    kept = torchvision.ops.batched_nms(*map(torch.from_numpy, (boxes, scores, classes)), 0.65).numpy()
+    found = [
+        {"box": boxes[i].clip(0, [320, 256] * 2), "score": scores[i], "class_id": classes[i]}
+        for i in kept[scores[kept] > 0.25]
+    ]
+    return pixels[0, ::-1].transpose(1, 2, 0).copy(), {"source": name, "width": 320, "height": 256, "detections": found}
+
+
+def assert_matches_vector(path, name):
+    pixels, boxes, table = vector(name)
+    runner = session(onnxfile.detach_tail(*onnxfile.load(path)))
+    found_boxes, scores, classes = (out[0] for out in runner.run(None, {"images": pixels / np.float32(255)}))
+    np.testing.assert_allclose(scores, np.sort(table.max(1))[::-1][: len(scores)], atol=2e-4)
+    near = abs(found_boxes[:, None] - boxes).max(2) <= 0.2
+    assert (near & (abs(table[:, classes].T - scores[:, None]) <= 2e-4)).any(1).all()
+
+
+@pytest.mark.parametrize("name", ["yolov7-tiny-narrow", "yolov7-narrow", "yolov7-d6-narrow", "yolov7-e6e-narrow"])
+def test_yolov7_vectors(exported, name):
+    path = exported(f"{name}.pt", *SIZE)
+    assert_matches_vector(path, name)
+    picture, record = wanted_detections(name)
+    with Detector(path) as detector:
+        assert detector.spec.family == "YOLOv7"
+        assert_matches([detector(picture)], [record], pixels=0.2, score=2e-4)
+
+
+def test_a_fused_yolov7_checkpoint(exported, tmp_path):
+    """As YOLOv7's `fuse` leaves it: the implicit layers are in the head's weights, and still in the file."""
+    model = load(data("weights", "yolov7-narrow.pt")).model
+    fold(model.model)
+    for layer in list(model.modules()):
+        if isinstance(layer, layers.Conv):
+            layer.conv = fuse_conv_bn_eval(layer.conv, layer.bn)
+            del layer.bn
+        if isinstance(layer, layers.RepConv):
+            layer.rbr_dense = layer.rbr_1x1 = None
+        if isinstance(layer, layers.Conv | layers.IDetect):
+            layer.forward = seeded.Call(getattr, layer, "fuseforward")
+    head = model.model[-1]
+    for conv, shift, gain in zip(head.m, head.ia, head.im, strict=True):
+        conv.bias.data = (conv(shift.implicit) * gain.implicit).flatten()
+        conv.weight.data *= gain.implicit.view(-1, 1, 1, 1)
+    path = seeded.save_classic({"model": model}, tmp_path / "yolov7-fused.pt")
+    assert_matches_vector(exported(path, *SIZE), "yolov7-narrow")
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_repconv_with_an_identity_branch(groups):
+    torch.manual_seed(0)
+    layer, x = layers.RepConv(), torch.randn(2, 6, 9, 7)
+    layer.rbr_dense, layer.rbr_1x1 = (
+        nn.Sequential(nn.Conv2d(6, 6, k, 1, k // 2, groups=groups, bias=False), nn.BatchNorm2d(6)) for k in (3, 1)
+    )
+    layer.rbr_identity, layer.act = nn.BatchNorm2d(6), nn.SiLU()
+    for tensor in layer.eval().state_dict().values():
+        tensor.copy_(torch.rand(tensor.shape) + 0.2)
+    wanted = nn.functional.silu(layer.rbr_dense(x) + layer.rbr_1x1(x) + layer.rbr_identity(x))
+    torch.testing.assert_close(layer(x), wanted)
+    fold(nn.Sequential(layer, nn.Identity()))
+    torch.testing.assert_close(layer.act(layer.rbr_reparam(x)), wanted, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", V5)
+def test_yolov5_references(exported, name):
+    with Detector(exported(f"{name}.pt")) as detector:
+        assert detector.spec.family == "YOLOv5"
+        assert_matches(list(detector.stream(photos())), reference(name))
+
+
+@pytest.mark.parametrize("arguments", [["yolov5s-focus.pt"], ["yolov7-d6-narrow.pt", *SIZE]])
+def test_slicing_becomes_one_convolution(exported, arguments):
+    graph = onnxfile.load(exported(*arguments))[0].graph
+    (first,) = (node for node in graph.node if "images" in node.input)
+    settings = {attribute.name: list(attribute.ints) for attribute in first.attribute}
+    assert (first.op_type, settings["kernel_shape"], settings["strides"]) == ("Conv", [6, 6], [2, 2])
+
+
+def test_yolov5_with_one_class_still_multiplies(exported, tmp_path):
+    model = seeded.classic_model(classes=1)
+    for conv in model.model[-1].m:
+        conv.weight.data.zero_()
+        conv.bias.data.zero_()
+    path = exported(seeded.save_classic(model, tmp_path / "halves.pt"), "--imgsz", 64, "--conf", 0.1)
+    with Detector(path) as detector:
+        assert set(detector(seeded.scenes(1)[0]).confidence) == {0.25}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", V5)
+def test_yolov5_engines(exported, built, name):
+    with Detector(built(exported(f"{name}.pt"))) as detector:
+        assert share_found(list(detector.stream(photos())), reference(name), 0.85) >= 0.92
+
+
+@pytest.mark.gpu
+def test_yolov7_d6_engine(exported, built):
+    picture, record = wanted_detections("yolov7-d6-narrow")
+    with Detector(built(exported("yolov7-d6-narrow.pt", *SIZE))) as detector:
+        assert share_found([detector(picture)], [record], 0.7) >= 0.8  # random weights amplify FP16's rounding
+
+
+@pytest.mark.gpu
+def test_a_plain_tensorrt_client(exported, built):
+    import tensorrt as trt
+
+    logger = trt.Logger(trt.Logger.WARNING)
+    trt.init_libnvinfer_plugins(logger, "")
+    runtime = trt.Runtime(logger)
+    engine = runtime.deserialize_cuda_engine(built(exported("yolov7-d6-narrow.pt", *SIZE)).read_bytes())
+    assert {engine.get_tensor_name(i) for i in range(engine.num_io_tensors)} == {"images", *DETECTIONS}
+
+    pixels, all_boxes, table = vector("yolov7-d6-narrow")
+    tensors = {
+        "images": torch.from_numpy(pixels / np.float32(255)).repeat(2, 1, 1, 1).cuda(),
+        "num_dets": torch.zeros(2, 1, dtype=torch.int32, device="cuda"),
+        "det_boxes": torch.zeros(2, 100, 4, device="cuda"),
+        "det_scores": torch.zeros(2, 100, device="cuda"),
+        "det_classes": torch.zeros(2, 100, dtype=torch.int32, device="cuda"),
+    }
+    context = engine.create_execution_context()
+    assert context.set_input_shape("images", (2, 3, 256, 320))
+    for name, tensor in tensors.items():
+        assert tuple(context.get_tensor_shape(name)) == tuple(tensor.shape)
+        assert engine.get_tensor_dtype(name) == (trt.int32 if tensor.dtype == torch.int32 else trt.float32)
+        context.set_tensor_address(name, tensor.data_ptr())
+    stream = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    assert context.execute_async_v3(stream.cuda_stream)
+    stream.synchronize()
+
+    wanted = len(wanted_detections("yolov7-d6-narrow")[1]["detections"])
+    for (count,), boxes, scores, classes in zip(*(tensors[name].cpu().numpy() for name in DETECTIONS), strict=True):
+        assert count == pytest.approx(wanted, rel=0.25)
+        same_score = abs(table[:, classes[:count]].T - scores[:count, None]) < 0.1
+        assert ((iou(boxes[:count], all_boxes) > 0.7) & same_score).any(1).mean() >= 0.9

@@ -1,0 +1,186 @@
+"""Ultralytics checkpoints, through `Detector`, against stored references and Ultralytics' own `predict`."""
+
+import numpy as np
+import pytest
+import torch
+
+from pipeline import Detector, onnxfile
+from pipeline.cli import main
+from tests import seeded
+from tests.support import assert_matches, iou, photos, reference, share_found
+
+# Layouts without scales are narrowed, to keep the tests quick.
+LAYOUTS = [
+    ("yolov3-spp", "YOLOv3u", {"width_multiple": 0.125, "depth_multiple": 0.2}),
+    ("yolov5n-p6", "YOLOv5u", {}),
+    ("yolov6n", "YOLOv6", {}),
+    ("yolov9t", "YOLOv9", {}),
+    ("yolov10n", "YOLOv10", {}),
+    ("yolo11n", "YOLO11", {}),
+    ("yolo12n", "YOLO12", {}),
+    ("yolo26n", "YOLO26", {}),
+    ("yolov8n-rtdetr", "RT-DETR", {}),
+]
+
+
+def predict(path, pictures, end_to_end=False, imgsz=seeded.SIZE):
+    """Ultralytics' results with our default thresholds."""
+    seeded.import_ultralytics()
+    from ultralytics import RTDETR, YOLO
+
+    model = (RTDETR if "rtdetr" in path.name else YOLO)(path)
+    options = {"conf": 0.25, "iou": 0.65, "max_det": 100, "rect": False, "retina_masks": True, "device": "cpu"}
+    return model.predict(pictures, imgsz=imgsz, nms=False if end_to_end else None, verbose=False, **options)
+
+
+def records(results):
+    """Ultralytics' results in the form of the stored references."""
+    for result in results:
+        height, width = result.orig_shape
+        rows = (result.boxes if result.obb is None else result.obb).numpy()
+        found = [
+            {"box": box.clip(0, [width, height] * 2), "score": score, "class_id": class_id, "row": row}
+            for row, (box, score, class_id) in enumerate(zip(rows.xyxy, rows.conf, rows.cls, strict=True))
+        ]
+        yield {"source": result.path, "width": width, "height": height, "detections": found}
+
+
+def detect(model, pictures):
+    with Detector(model) as detector:
+        return list(detector.stream(pictures))
+
+
+def compare(model, checkpoint, **options):
+    """Assert that `model` finds what Ultralytics does. Returns both results and rows for each detection."""
+    pictures = seeded.scenes()
+    ours, theirs = detect(model, pictures), predict(checkpoint, pictures, onnxfile.load(model)[1].end_to_end, **options)
+    pairs = assert_matches(ours, list(records(theirs)), pixels=0.1, score=1e-3)
+    assert len(pairs) > 20
+    return [(found, row, theirs[ours.index(found)], wanted["row"]) for found, row, wanted in pairs]
+
+
+def closest(results, stored):
+    """(result, row, wanted) for each reference detection that has a match. For FP16, where a few have none."""
+    assert share_found(results, stored, 0.85) >= 0.92
+    for found, record in zip(results, stored, strict=True):
+        for wanted in record["detections"]:
+            overlap = iou(wanted["box"], found.xyxy)[0] * (found.class_id == wanted["class_id"])
+            if overlap.max(initial=0) >= 0.85:
+                yield found, overlap.argmax(), wanted
+
+
+@pytest.mark.parametrize(("layout", "family", "overrides"), LAYOUTS, ids=[row[0] for row in LAYOUTS])
+def test_layouts(exported, tmp_path, layout, family, overrides):
+    checkpoint = seeded.ultralytics_checkpoint(tmp_path, layout, **overrides)
+    model = exported(checkpoint)
+    compare(model, checkpoint)
+    graph, spec = onnxfile.load(model)
+    assert (spec.family, spec.end_to_end) == (family, family in ("YOLOv10", "YOLO26", "RT-DETR"))
+    assert any(node.op_type == "EfficientNMS_TRT" for node in graph.graph.node) != spec.end_to_end
+    assert [output.name for output in graph.graph.output] == ["num_dets", "det_boxes", "det_scores", "det_classes"]
+
+
+def test_one_class_on_a_canvas_that_is_not_square(exported, tmp_path):
+    checkpoint = seeded.ultralytics_checkpoint(tmp_path, "yolov8n", classes=1)
+    compare(exported(checkpoint, "--imgsz", "96x160"), checkpoint, imgsz=(96, 160))
+
+
+def test_a_checkpoint_saved_after_fusing(exported, tmp_path):
+    checkpoint = tmp_path / "fused.pt"
+    model = seeded.ultralytics_model("yolov10n")
+    model.end2end = True
+    torch.save({"model": model.fuse(verbose=False), "train_args": {"imgsz": seeded.SIZE}}, checkpoint)
+    compare(exported(checkpoint), checkpoint)
+
+
+def test_a_model_that_was_switched_to_its_ordinary_head_gets_nms(exported, tmp_path):
+    checkpoint = tmp_path / "switched.pt"
+    model = seeded.ultralytics_model("yolo26n")
+    model.end2end = False
+    torch.save({"model": model, "train_args": {"imgsz": seeded.SIZE}}, checkpoint)
+    assert not onnxfile.load(exported(checkpoint))[1].end_to_end
+    compare(exported(checkpoint), checkpoint)
+
+
+@pytest.mark.parametrize(
+    ("layout", "flags", "message"),
+    [
+        ("yolo26n", ["--iou", "0.5"], "needs no NMS, so --iou"),
+        ("yolov8n-pose", ["--nms", "efficient"], "use --nms runtime"),
+        ("yolov8n-rtdetr", ["--aspect"], "Leave out --aspect"),
+    ],
+)
+def test_options_that_a_head_cannot_honour(tmp_path, capsys, layout, flags, message):
+    assert main(["export", str(seeded.ultralytics_checkpoint(tmp_path, layout)), *flags]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_masks_match_the_reference(exported):
+    pairs = assert_matches(detect(exported("yolov8n-seg.pt"), photos()), reference("yolov8n-seg"))
+    for found, row, wanted in pairs:
+        assert found.mask[row].sum() == pytest.approx(wanted["mask_area"], rel=0.03, abs=20)
+
+
+def test_keypoints_match_the_reference(exported):
+    for found, row, wanted in assert_matches(detect(exported("yolo11n-pose.pt"), photos()), reference("yolo11n-pose")):
+        assert (abs(found.keypoints[row] - wanted["keypoints"]) <= [1, 1, 0.01]).all()
+
+
+def test_yolo26_masks(exported, tmp_path):
+    checkpoint = seeded.ultralytics_checkpoint(tmp_path, "yolo26n-seg")
+    pictures, model = seeded.scenes(), exported(checkpoint)
+    both = either = 0
+    for ours, theirs in zip(detect(model, pictures), predict(checkpoint, pictures, True), strict=True):
+        masks = ours.mask
+        for score, mask in zip(theirs.boxes.conf.numpy(), theirs.masks.data.bool().numpy(), strict=True):
+            own = masks[abs(ours.confidence - score).argmin()]  # by score, as Ultralytics drops empty masks
+            both, either = both + (own & mask).sum(), either + (own | mask).sum()
+    assert both / either > 0.97
+
+
+@pytest.mark.parametrize(("layout", "shape"), [("yolo26n-pose", [5, 3]), ("yolov8n-pose", [4, 2])])
+def test_keypoints_of_seeded_models(exported, tmp_path, layout, shape):
+    checkpoint = seeded.ultralytics_checkpoint(tmp_path, layout, kpt_shape=shape)
+    for found, row, theirs, their_row in compare(exported(checkpoint), checkpoint):
+        wanted = np.ones((shape[0], 3))
+        wanted[:, : shape[1]] = theirs.keypoints.data[their_row]
+        assert (abs(found.keypoints[row] - wanted) <= [0.1, 0.1, 1e-3]).all()
+
+
+def corner_gap(ours, theirs):
+    """How far the corners [...,4,2] of rotated boxes are from those of one other, in whatever order."""
+    return np.linalg.norm(ours[..., None, :] - theirs, axis=-1).min(-2).max(-1)
+
+
+@pytest.mark.parametrize("layout", ["yolov8n-obb", "yolo26n-obb"])
+def test_rotated_boxes(exported, tmp_path, layout):
+    checkpoint = seeded.ultralytics_checkpoint(tmp_path, layout)
+    for found, row, theirs, their_row in compare(exported(checkpoint), checkpoint):
+        assert corner_gap(found.corners[row], theirs.obb.xyxyxyxy[their_row].numpy()) < 0.1
+
+
+@pytest.mark.gpu
+def test_masks_on_an_engine(exported, built):
+    pairs = closest(detect(built(exported("yolov8n-seg.pt")), photos()), reference("yolov8n-seg"))
+    errors = [abs(found.mask[row].sum() / max(wanted["mask_area"], 1) - 1) for found, row, wanted in pairs]
+    assert np.quantile(errors, 0.9) < 0.08
+
+
+@pytest.mark.gpu
+def test_keypoints_on_an_engine(exported, built):
+    pairs = closest(detect(built(exported("yolo11n-pose.pt")), photos()), reference("yolo11n-pose"))
+    errors = np.concatenate([abs(found.keypoints[row] - wanted["keypoints"]) for found, row, wanted in pairs])
+    assert (np.quantile(errors, 0.9, axis=0) < [2, 2, 0.03]).all()
+
+
+@pytest.mark.gpu
+def test_rotated_boxes_on_an_engine(exported, built, tmp_path):
+    checkpoint, pictures = seeded.ultralytics_checkpoint(tmp_path, "yolov8n-obb"), seeded.scenes()
+    results = detect(built(exported(checkpoint), "--fp32"), pictures)  # random weights amplify FP16's rounding
+    hits = [
+        (corner_gap(found.corners[found.class_id == class_id], corners) < 2).any()
+        for found, theirs in zip(results, predict(checkpoint, pictures), strict=True)
+        for corners, class_id in zip(theirs.obb.xyxyxyxy.numpy(), theirs.obb.cls.numpy(), strict=True)
+    ]
+    assert np.mean(hits) > 0.85
+    assert sum(map(len, results)) == pytest.approx(len(hits), rel=0.15)
