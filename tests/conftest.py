@@ -3,14 +3,18 @@
 Set PIPELINE_TEST_MODELS to a folder to keep exported files and engines between runs.
 """
 
+import functools
 import hashlib
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 
 from pipeline.cli import main
 from tests.support import data
+
+loggers = {}  # TensorRT keeps the first logger that it is given for good
 
 
 def pytest_runtest_setup(item):
@@ -22,14 +26,20 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session")
-def made(tmp_path_factory):
-    """made("export", source, ".onnx", *flags): the output of a command, which runs only once."""
+def models_folder(tmp_path_factory):
     folder = Path(os.environ.get("PIPELINE_TEST_MODELS") or tmp_path_factory.mktemp("models"))
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def made(models_folder):
+    """made("export", source, ".onnx", *flags): the output of a command, which runs only once."""
 
     def make(command, source, suffix, *flags):
         words = [flag.name if isinstance(flag, Path) else str(flag) for flag in flags]
         tag = "-" + hashlib.sha256(" ".join(words).encode()).hexdigest()[:6] if flags else ""
-        target = folder / f"{source.stem}{tag}{suffix}"
+        target = models_folder / f"{source.stem}{tag}{suffix}"
         if not target.exists():
             assert main([command, str(source), "-o", str(target), *map(str, flags)]) == 0
         return target
@@ -49,3 +59,35 @@ def exported(made):
 def built(made):
     """built(onnx, "--fp32"): an engine at optimisation level 0. For tests marked `gpu`."""
     return lambda source, *flags: made("build", source, ".engine", "--opt-level", 0, *flags)
+
+
+@pytest.fixture(scope="session", params=["onnx", pytest.param("engine", marks=pytest.mark.gpu)])
+def runnable(request, exported, built):
+    """Like `exported`, but once for each back end: the ONNX file, and its FP16 engine."""
+    return exported if request.param == "onnx" else lambda *recipe: built(exported(*recipe))
+
+
+@pytest.fixture(scope="session")
+def ultralytics_onnx(models_folder):
+    """yolov8n as Ultralytics' own exporter writes it."""
+    if not (target := models_folder / "theirs.onnx").exists():
+        os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false")
+        from ultralytics import YOLO
+
+        checkpoint = shutil.copyfile(data("weights", "yolov8n.pt"), target.with_suffix(".pt"))
+        YOLO(checkpoint).export(format="onnx", opset=17, simplify=False, device="cpu")
+    return target
+
+
+@pytest.fixture
+def use_tensorrt(monkeypatch):
+    """use_tensorrt("tensorrt_rtx"): put one of NVIDIA's other builds of TensorRT in its place."""
+    from pipeline.runtime import trt
+
+    def use(name):
+        module = pytest.importorskip(name)
+        monkeypatch.setattr(trt, "api", lambda: module)
+        monkeypatch.setattr(trt, "logger", loggers.setdefault(name, functools.cache(trt.logger.__wrapped__)))
+        return module
+
+    return use

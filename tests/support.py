@@ -1,5 +1,6 @@
 """Helpers for tests: shared data, the command line, and matching of detections."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -74,3 +75,23 @@ def assert_matches(results, records, pixels=1.0, score=0.01):
         assert (found.confidence[free] < 0.255).all(), f"{record['source']} has extra {found.xyxy[free]}"
     assert pairs
     return pairs
+
+
+def assert_same(found, expected, pixels=0.1):
+    """Two results for the same pixels."""
+    assert found.class_id.tolist() == expected.class_id.tolist()
+    assert found.xyxy == pytest.approx(expected.xyxy, abs=pixels)
+    assert found.confidence == pytest.approx(expected.confidence, abs=0.002)
+
+
+def fake_engine(path, onnx_file, **fields):
+    """Four bytes and a true sidecar, for what happens before TensorRT is asked."""
+    from pipeline import spec as specs
+    from pipeline.files import sha256
+    from pipeline.runtime.models import describe
+
+    path.write_bytes(b"plan")
+    origin = specs.Origin(onnx_file.name, sha256(onnx_file))
+    made = specs.Sidecar(describe(onnx_file), origin, "fp16", 32, 3, "10.3.0", "Orin", "8.7", 4, sha256(path))
+    specs.sidecar_path(path).write_text(specs.dumps(dataclasses.replace(made, **fields)))
+    return path

@@ -205,4 +205,5 @@ class Kernel:
 
     def launch(self, stream: Stream, grid: tuple[int, int], threads: int, *arguments: float) -> None:
         shape = (*grid, 1, threads, 1, 1)
-        call(driver.cuLaunchKernel, self._function, *shape, 0, stream.handle, (arguments, self._types), 0)
+        values = tuple(float(v) if t is ctypes.c_float else int(v) for v, t in zip(arguments, self._types, strict=True))
+        call(driver.cuLaunchKernel, self._function, *shape, 0, stream.handle, (values, self._types), 0)

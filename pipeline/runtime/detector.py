@@ -34,7 +34,7 @@ class Detector:
         classes: names or numbers to keep.
         batch: images per batch; by default as many as the engine takes.
         bit_depth: how many bits of 16-bit images are in use, where the file does not say.
-        decoder: where JPEGs are decoded: "auto", "gpu" or "cpu".
+        decoder: where JPEGs and video are decoded: "auto", "gpu" or "cpu".
         lift_thresholds: treat an ONNX file as if it had been exported with `--nms runtime`.
     """
 
@@ -88,7 +88,7 @@ class Detector:
             self._backend = OnnxBackend(graph, self.spec, self._request, batch)
 
         self.names, self.thresholds = self.spec.names, self._request.thresholds
-        self.backend, self.batch = self._backend.name, self._backend.batch
+        self.backend, self.batch, self._decoder = self._backend.name, self._backend.batch, decoder
         self._workers = ThreadPoolExecutor(self._backend.workers, "pipeline")
 
     def __call__(self, image: Any) -> Detections:
@@ -117,8 +117,8 @@ class Detector:
             if moving:
                 from pipeline.media.video.feed import detect
 
-                options = {"batch": self.batch, "stride": stride, "keep_frames": keep_frames, "gpu": self._open().gpu}
-                yield from detect(map(os.fspath, run), self._run_batches, **options)  # type: ignore[arg-type]
+                paths, gpu = map(os.fspath, run), self._open().gpu if self._decoder != "cpu" else None
+                yield from detect(paths, self._run_batches, batch=self.batch, stride=stride, keep_frames=keep_frames, gpu=gpu)
             else:
                 yield from self._run_batches(_batches(map(admit, run), window), True)
 

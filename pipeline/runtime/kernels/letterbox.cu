@@ -11,9 +11,9 @@ struct Image {  // `DeviceImage`, then `Placement`
     int source_width, source_height, width, height, left, top, canvas_width, canvas_height;
 };
 
-struct Rgb { float r, g, b; };
+struct Rgb { int r, g, b; };
 
-__device__ float level(float value) { return rintf(fminf(fmaxf(value, 0.f), 255.f)); }
+__device__ int level(float value) { return int(rintf(fminf(fmaxf(value, 0.f), 255.f))); }
 
 // The pixel at (x, y) of the upright image.
 __device__ Rgb fetch(const Image& image, int x, int y) {
@@ -22,7 +22,7 @@ __device__ Rgb fetch(const Image& image, int x, int y) {
     if (o == 3 || o == 4 || o == 7 || o == 8) y = image.rows - 1 - y;
     const int column = o > 4 ? y : x, row = o > 4 ? x : y;
     const unsigned char* p = image.data + row * image.row_stride + column * image.pixel_stride;
-    if (!image.chroma) return {float(p[0]), float(p[image.channel_stride]), float(p[2 * image.channel_stride])};
+    if (!image.chroma) return {p[0], p[image.channel_stride], p[2 * image.channel_stride]};
 
     const unsigned char* c = image.chroma + (row / 2) * image.row_stride + (column & ~1) * image.pixel_stride;
     const float luma = image.full_range ? p[0] : (p[0] - 16) * (255.f / 219), gain = image.full_range ? 2 : 255.f / 112;
@@ -31,21 +31,25 @@ __device__ Rgb fetch(const Image& image, int x, int y) {
     return {level(luma + red), level(luma + green), level(luma + blue)};
 }
 
-// The two source pixels around the centre of pixel `at`, and the second one's weight. Whole numbers keep this exact
-// where FP32 would be off by a grey level.
-struct Taps { int first, second; float weight; };
+// Bilinear sampling in fixed point, rounded at the same steps as OpenCV's: a model's scores feel even the eighth of a
+// grey level by which that is darker than the exact value.
+struct Taps { int first, second, first_weight, second_weight; };  // the weights sum to 2048
 
-__device__ Taps taps(int at, int size, int source_size) {
-    const long long twice = 2 * size, scaled = (2ll * at + 1) * source_size - size;
-    if (scaled <= 0) return {0, 0, 0.f};
-    const int first = int(scaled / twice);
-    return {first, min(first + 1, source_size - 1), float(int(scaled - first * twice)) / float(2 * size)};
+__device__ Taps taps(int at, int size, int source_size, bool across) {
+    const float centre = float((2ll * at + 1) * source_size - size) / float(2 * size);
+    const int first = int(floorf(centre)), last = source_size - 1;
+    const float weight = across && (first < 0 || first >= last) ? 0.f : centre - first;
+    return {min(max(first, 0), last), min(first + 1, last), int(rintf((1 - weight) * 2048)), int(rintf(weight * 2048))};
 }
 
-__device__ Rgb mix(Rgb a, Rgb b, float t) { return {a.r + (b.r - a.r) * t, a.g + (b.g - a.g) * t, a.b + (b.b - a.b) * t}; }
+__device__ Rgb weighted_row(const Image& image, Taps across, int y, int weight) {
+    const Rgb a = fetch(image, across.first, y), b = fetch(image, across.second, y);
+    auto mix = [&](int p, int q) { return ((p * across.first_weight + q * across.second_weight) >> 4) * weight >> 16; };
+    return {mix(a.r, b.r), mix(a.g, b.g), mix(a.b, b.b)};
+}
 
-__device__ void store(void* output, long long at, float grey, int half) {
-    const float value = rintf(grey) / 255.f;
+__device__ void store(void* output, long long at, int grey, int half) {
+    const float value = grey / 255.f;
     if (half) {
         unsigned short bits;
         asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
@@ -61,16 +65,15 @@ extern "C" __global__ void letterbox(const Image* __restrict__ images, void* out
     const Image& image = images[blockIdx.y];
     const int x = pixel % width - image.left, y = pixel / width - image.top;
 
-    Rgb colour = {float(pad), float(pad), float(pad)};
+    Rgb colour = {pad, pad, pad};
     if (x >= 0 && x < image.width && y >= 0 && y < image.height) {
         if (image.width == image.columns && image.height == image.rows) {
             colour = fetch(image, x, y);
         } else {
-            const Taps across = taps(x, image.width, image.columns), down = taps(y, image.height, image.rows);
-            colour = mix(
-                mix(fetch(image, across.first, down.first), fetch(image, across.second, down.first), across.weight),
-                mix(fetch(image, across.first, down.second), fetch(image, across.second, down.second), across.weight),
-                down.weight);
+            const Taps across = taps(x, image.width, image.columns, true), down = taps(y, image.height, image.rows, false);
+            const Rgb a = weighted_row(image, across, down.first, down.first_weight);
+            const Rgb b = weighted_row(image, across, down.second, down.second_weight);
+            colour = {(a.r + b.r + 2) >> 2, (a.g + b.g + 2) >> 2, (a.b + b.b + 2) >> 2};
         }
     }
     const long long at = 3ll * area * blockIdx.y + pixel;

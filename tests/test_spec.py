@@ -1,0 +1,70 @@
+"""Stored descriptions and files: whole, or one message."""
+
+import json
+import random
+from contextlib import suppress
+
+import pytest
+
+from pipeline import Detector, PipelineError
+from pipeline import spec as specs
+from pipeline.files import atomic
+from pipeline.spec import Canvas, Origin, Sidecar, Spec
+
+SPEC = Spec("YOLOv8", ("猫", "=1"), Canvas(640, 640, smaller=((480, 640),)), 2000, 8400, Origin("a.pt", "00"))
+SIDECAR = Sidecar(SPEC, Origin("a.onnx", "11"), "int8", 32, 3, "8.6.0", "H100", "9.0", 4, "22")
+
+
+def load(text):
+    return specs.loads(Sidecar, text, "x.json", "Build it again.")
+
+
+def test_a_description_survives_storage():
+    assert load(specs.dumps(SIDECAR)) == SIDECAR
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"format": 1', '"format": 2', "has format 2.*upgrade"),
+        ('"format": 1,', "", "'format' is missing"),
+        ('"batch": 32', '"batch": "32"', "batch cannot be '32'"),
+        ('"int8"', '"int4"', "precision cannot be"),
+        ('"conf": 0.25', '"conf": 25', "between 0 and 1"),
+        ('"height": 640', '"height": 0', "no canvas"),
+    ],
+)
+def test_a_wrong_description_names_its_fault(old, new, message):
+    with pytest.raises(PipelineError, match=rf"x\.json.*{message}.*Build it again"):
+        load(specs.dumps(SIDECAR).replace(old, new))
+
+
+def test_no_damage_to_a_description_raises_anything_else():
+    chance, text, refused = random.Random(0), specs.dumps(SIDECAR).encode(), 0
+    for _ in range(1500):
+        at = chance.randrange(len(text))
+        junk = chance.choice([b"", b"null", b"[]", b"{}", b"-1", b"1e999", b'"', bytes([chance.randrange(256)])])
+        try:
+            load(text[:at] + junk + text[at + chance.randrange(5) :])
+        except PipelineError:
+            refused += 1
+    for value in ([], 1, None, {"format": None}, {"format": 1, "spec": []}):
+        with pytest.raises(PipelineError):
+            load(json.dumps(value))
+    assert refused > 500
+
+
+@pytest.mark.parametrize("keep", [0, 0.001, 0.5, 0.99995])
+def test_a_truncated_onnx_file_gives_one_message(exported, tmp_path, keep):
+    whole = exported("yolov8n.pt").read_bytes()
+    (tmp_path / "cut.onnx").write_bytes(whole[: int(len(whole) * keep)])
+    with pytest.raises(PipelineError, match=r"cut\.onnx.*again"):
+        Detector(tmp_path / "cut.onnx")
+
+
+def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path):
+    (target := tmp_path / "model.onnx").write_text("old")
+    with suppress(KeyboardInterrupt), atomic(target) as draft:
+        draft.write_text("half")
+        raise KeyboardInterrupt
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
