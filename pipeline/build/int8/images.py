@@ -18,7 +18,7 @@ from pipeline.spec import INPUT, Spec
 
 log = logging.getLogger("pipeline")
 
-LEAST = 4  # three to calibrate on and one to check with
+LEAST = 4  # some to calibrate on, and some to check with
 ADVISED = 100
 
 
@@ -64,7 +64,7 @@ def run(
     names, runner = [output.name for output in opened.graph.output], session(opened)
     del opened
     for _, alike in groupby((_input(path, spec) for path in paths), key=np.shape):
-        while batch := list(islice(alike, spec.fixed_batch or 1)):  # noqa: B031
+        while batch := list(islice(alike, spec.fixed_batch or 1)):
             filler = batch[-1:] * ((spec.fixed_batch or 1) - len(batch))
             outputs = runner.run(names, {INPUT: np.stack(batch + filler)})
             for row in range(len(batch)):

@@ -38,9 +38,10 @@ def _percentile(counts: np.ndarray) -> float:
 def _least_squares(counts: np.ndarray) -> float:
     used = np.flatnonzero(counts)
     values, limits = _CENTRES[used], _largest(counts) * np.geomspace(1 / 64, 1, 256)[:, None]
-    # Rounding is taken at its mean, since near the top a bin is as wide as a step.
-    errors = np.where(values > limits, (values - limits) ** 2, np.minimum(values**2, (limits / STEPS) ** 2 / 12))
-    return limits[np.argmin(errors @ counts[used]), 0]
+    steps = values / limits * STEPS
+    errors = (steps - np.minimum(np.rint(steps), STEPS)) ** 2
+    errors[(steps > 16) & (steps < STEPS)] = 1 / 12  # the mean, where bins are too wide to tell how values round
+    return limits[np.argmin(errors @ counts[used] * limits[:, 0] ** 2), 0]
 
 
 def _entropy(counts: np.ndarray) -> float:
