@@ -59,11 +59,10 @@ def convert(source: Path, target: Path, request: Request) -> Spec:
         model, spec = _change_tail(model, spec, request)
     else:
         network, reference = _adopt(source, request) if model else _open_checkpoint(source, request)
-        if request.names:
-            network.names = fitting(request.names, len(network.names))
         tail = _tail(request, network.head.task, network.head.end_to_end, "efficient")
         origin = Origin(source.name, sha256(source))
-        model, spec = add_candidates(network, Thresholds(**request.thresholds), tail, origin)
+        own = getattr(network, "thresholds", {})  # those of an NMS that a foreign file came with
+        model, spec = add_candidates(network, Thresholds(**own | request.thresholds), tail, origin)
         model = attach_tail(model, spec)
         log.info("Checking the graph against %s", source.name)
         check(model, spec, reference)
@@ -86,7 +85,9 @@ def _open_checkpoint(source: Path, request: Request) -> tuple[Network, Reference
     require("torch", "export")
     from pipeline.export.checkpoints.trace import open_checkpoint
 
-    return open_checkpoint(source, request.size, request.aspect)
+    network, reference = open_checkpoint(source, request.size, request.aspect)
+    network.names = fitting(request.names or network.names, len(network.names))
+    return network, reference
 
 
 def _adopt(source: Path, request: Request) -> tuple[Network, Reference]:

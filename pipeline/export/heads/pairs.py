@@ -29,9 +29,9 @@ class OneToOneHead(Head):
 
     def decode(self, ops: Ops, chosen: Chosen) -> Decoded:
         found = self.inner.decode(ops, chosen)
-        rows, scores, classes = _best_pairs(ops, chosen, chosen.cells(self.class_maps, self.classes), self.classes)
-        extras = _take(ops, found.extras, rows, self.extras) if self.extras else None
-        return Decoded(_take(ops, found.boxes, rows, 4), scores, classes, extras, found.protos)
+        rows, logits, classes = best_pairs(ops, chosen, chosen.cells(self.class_maps, self.classes), self.classes)
+        extras = take(ops, found.extras, rows, self.extras) if self.extras else None
+        return Decoded(take(ops, found.boxes, rows, 4), ops("Sigmoid", logits), classes, extras, found.protos)
 
 
 @dataclass
@@ -52,19 +52,19 @@ class QueryHead(Head):
         return ops.reduce("ReduceMax", self.logits, 2)
 
     def decode(self, ops: Ops, chosen: Chosen) -> Decoded:
-        rows, scores, classes = _best_pairs(ops, chosen, chosen.rows(self.logits, self.classes), self.classes)
+        rows, logits, classes = best_pairs(ops, chosen, chosen.rows(self.logits, self.classes), self.classes)
         sides = np.array([self.canvas.width, self.canvas.height] * 2, np.float32)
-        boxes = ops("Mul", _take(ops, chosen.rows(self.boxes, 4), rows, 4), sides)
-        return Decoded(ops.corners(ops.slice(boxes, 0, 2), ops.slice(boxes, 2, 4)), scores, classes)
+        boxes = ops("Mul", take(ops, chosen.rows(self.boxes, 4), rows, 4), sides)
+        return Decoded(ops.corners(ops.slice(boxes, 0, 2), ops.slice(boxes, 2, 4)), ops("Sigmoid", logits), classes)
 
 
-def _best_pairs(ops: Ops, chosen: Chosen, logits: Tensor, classes: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Rows, scores and classes of the K best among `logits` [B,K,classes]. No other anchor can hold a better one."""
+def best_pairs(ops: Ops, chosen: Chosen, table: Tensor, classes: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Rows, values and classes of the K best in `table` [B,K,classes]. No other anchor can hold a better one."""
     count = chosen.index.inputs[0].inputs[1]  # the first TopK's K, which can be changed in a finished graph
-    best, index = ops("TopK", ops("Reshape", logits, [0, -1]), count, axis=1, outputs=2)
+    best, index = ops("TopK", ops("Reshape", table, [0, -1]), count, axis=1, outputs=2)
     rows = ops("Div", index, classes)
-    return rows, ops("Sigmoid", best), ops("Sub", index, ops("Mul", rows, classes))
+    return rows, best, ops("Sub", index, ops("Mul", rows, classes))
 
 
-def _take(ops: Ops, tensor: Tensor, rows: Tensor, columns: int) -> Tensor:
+def take(ops: Ops, tensor: Tensor, rows: Tensor, columns: int) -> Tensor:
     return ops("GatherElements", tensor, ops("Tile", ops("Unsqueeze", rows, [2]), [1, 1, columns]), axis=1)
