@@ -52,7 +52,7 @@ def worth_quantising(
     # Neighbours go together: that bounds the search, and a lone float layer costs two conversions.
     middles = np.cumsum(work) - work / 2
     labels = (middles * STRETCHES).astype(int)
-    stretches = [np.flatnonzero(labels == label) for label in np.unique(labels)]
+    stretches = [np.flatnonzero(labels == label).tolist() for label in np.unique(labels)]
     log.info("measuring what INT8 costs in each of %d stretches of the network", len(stretches))
     errors = np.array([probe.error([settings[i] for i in stretch]) for stretch in stretches])
     costs = np.array([work[stretch].sum() for stretch in stretches])

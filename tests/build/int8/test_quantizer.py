@@ -8,14 +8,16 @@ import cv2
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 from pipeline import Detector, demo, onnxfile
 from pipeline.build.int8 import Options, guard, quantize, sensitivity, statistics
+from pipeline.build.int8.placement import find_groups
 from pipeline.cli import main
 from pipeline.export.candidates import add_candidates
 from pipeline.export.heads.base import Network
 from pipeline.export.heads.distances import DistanceHead
-from pipeline.graph import Ops, gs
+from pipeline.graph import Ops, gs, to_graph
 from pipeline.runtime.onnxrt import session
 from pipeline.spec import BOXES, CLASSES, EXTRAS, PROTOS, SCORES, Canvas, Origin, Thresholds
 
@@ -109,9 +111,6 @@ def test_rare_objects_reach_both_calibration_and_the_guard(build, tmp_path):
 
 
 def test_held_out_images_do_not_shape_the_ranges(tmp_path):
-    from pipeline.build.int8.placement import find_groups
-    from pipeline.graph import to_graph
-
     draw(tmp_path, 6)
     model, spec = detector()
     paths, groups = sorted(map(str, tmp_path.iterdir())), find_groups(to_graph(model))
@@ -204,8 +203,6 @@ def test_a_fixed_batch_gives_the_same_calibration(tmp_path):
 
 def test_onnx_runtime_computes_the_graph_as_written(tmp_path):
     """Its own integer kernels would take over here, where Conv and Relu lie between DQ and Q."""
-    from onnx.reference import ReferenceEvaluator
-
     draw(tmp_path)
     model = quantize(*detector(), Options(tmp_path))
     pixels = {"images": np.float32(cv2.imread(str(tmp_path / "0-0.png")).transpose(2, 0, 1)[None] / 255)}

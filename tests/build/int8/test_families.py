@@ -1,0 +1,105 @@
+"""Real networks: where the Q/DQ nodes go, and what comes out."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+
+from pipeline import Detector, onnxfile
+from pipeline.build.int8 import Options, guard, images, qdq, quantize, statistics
+from pipeline.build.int8.placement import find_groups
+from pipeline.errors import PipelineError
+from pipeline.graph import gs, producer, to_graph
+from tests.support import data, photos, reference, share_found
+
+MOVES = ("Concat", "Split", "Slice", "MaxPool", "Resize")
+
+
+def candidates_of(path):
+    model, spec = onnxfile.load_detector(path)
+    return onnxfile.detach_tail(model, spec), spec
+
+
+def scales_met(tensor):
+    """The scale at which each reader of a tensor's values takes them, or None for one that takes floats."""
+    for node in tensor.outputs:
+        if node.op in MOVES:
+            yield from (scale for output in node.outputs for scale in scales_met(output))
+        elif node.op != "Shape":
+            yield float(node.inputs[1].values) if node.op == "QuantizeLinear" else None
+
+
+@pytest.mark.parametrize(
+    ("weights", "flags", "last", "attention"),
+    [
+        ("yolov8n.pt", ["--aspect"], 6, 0),
+        ("yolov8n-seg.pt", [], 10, 0),
+        ("yolo11n-pose.pt", [], 9, 3),
+        ("yolov5n.pt", [], 6, 0),
+        ("yolov7-tiny-narrow.pt", [], 3, 0),
+        ("yolox_nano.onnx", [], 9, 0),
+    ],
+)
+def test_every_family_is_quantised_by_structure(exported, weights, flags, last, attention):
+    model, spec = candidates_of(exported(weights, *flags))
+    quantized = quantize(model, spec, Options(data("coco-calib"), max_images=4, max_float=0, guard=False))
+    onnx.checker.check_model(quantized, full_check=True)
+    graph = gs.import_onnx(quantized)
+    floats = [node for node in graph.nodes if node.op == "Conv" and isinstance(node.inputs[1], gs.Constant)]
+    assert len(floats) == last + attention
+    for node in graph.nodes:
+        if node.op == "Conv" and (weight := producer(node.inputs[1], "DequantizeLinear")):
+            assert producer(node.inputs[0], "DequantizeLinear")
+            assert weight.inputs[1].shape == node.inputs[2].shape  # a scale for each output channel
+        for tensor in node.outputs:
+            assert len(set(scales_met(tensor))) <= 1, f"{tensor.name} would need converting"
+
+
+@pytest.mark.parametrize("weights", ["yolov8n-seg.pt", "yolo11n-pose.pt"])
+def test_masks_and_keypoints_pass_the_guard(exported, weights):
+    model, spec = candidates_of(exported(weights))
+    quantized = quantize(model, spec, Options(data("coco-calib"), max_images=12, max_float=0))
+    paths = [str(path) for path in photos(4)]
+    agreement = guard.compare(spec, images.run(model, spec, paths), images.run(quantized, spec, paths))
+    assert 0 < agreement.detail_error < 0.1 * agreement.matched
+
+
+def test_yolox_nano_collapses_in_plain_int8_and_the_search_saves_it(exported):
+    (model, spec), options = candidates_of(exported("yolox_nano.onnx")), Options(data("coco-calib"), max_images=12)
+    with pytest.raises(PipelineError, match="much worse than the float one"):
+        quantize(model, spec, replace(options, max_float=0))
+    assert sum(node.op_type == "DequantizeLinear" for node in quantize(model, spec, options).graph.node) > 2 * 70
+
+
+def test_corrected_biases_remove_most_of_the_mean_error(exported):
+    """Seen on the real output of a depthwise and of a pointwise convolution."""
+    model, spec = candidates_of(exported("yolox_nano.onnx"))
+    graph, paths = to_graph(model), [str(path) for path in photos(6)]
+    groups, tensors = find_groups(graph), graph.tensors()
+    for depthwise in (True, False):
+        group = next(
+            group
+            for group in groups[8:]
+            if len(group.tensors) == 1
+            and (producer(tensors[group.convolutions[0]]).attrs.get("group", 1) > 1) == depthwise
+        )
+        corrected = qdq.fit(graph, group, 40.0, statistics.collect(model, spec, [group], paths).pixels)
+        plain = qdq.Setting(group.name, corrected.scale, tuple((0.0,) * len(shift) for shift in corrected.shifts))
+        name = group.convolutions[0]
+        exact, before, after = (
+            np.mean(
+                [found[name] for found in images.run(qdq.insert(model, groups, chosen), spec, paths, [name])], (0, 2, 3)
+            )
+            for chosen in ([], [plain], [corrected])
+        )
+        assert np.abs(after - exact).mean() < 0.3 * np.abs(before - exact).mean()
+
+
+@pytest.mark.gpu
+def test_the_int8_engine_finds_what_the_original_finds(exported, built):
+    engine, wanted = built(exported("yolov8n.pt"), "--int8", "--calib", data("coco-calib")), reference("yolov8n")
+    with Detector(engine) as detector:
+        results = list(detector.stream(photos()))
+    assert share_found(results, wanted, 0.7) >= 0.85
+    assert sum(map(len, results)) == pytest.approx(sum(len(record["detections"]) for record in wanted), rel=0.15)
