@@ -24,6 +24,8 @@ def read_coco(path: Path, images: Path | None = None) -> Dataset:
     def add_category(entry: dict) -> None:
         if _whole(entry["id"]) in categories:
             raise ValueError(f"the id {entry['id']} is used twice")
+        if entry["name"] is None:
+            raise KeyError("name")
         categories[_whole(entry["id"])] = str(entry["name"])
 
     def add_image(entry: dict) -> None:

@@ -1,6 +1,7 @@
 """A labelled dataset, whatever its format, and the match between its classes and a model's."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -106,7 +107,7 @@ def match_classes(
 
 def _key(name: str) -> str:
     """A name without its case and word breaks: "Potted_Plant" is "potted plant"."""
-    return re.sub(r"(?<=[^\W\d_])[\s_-]+(?=[^\W\d_])", "", name.strip().casefold())
+    return re.sub(r"(?<=[^\W\d_])[\s_-]+(?=[^\W\d_])", "", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
 def _some(names: Sequence[str]) -> str:

@@ -75,7 +75,7 @@ class Trial:
         inputs = (Failure(path, "it is a video, not an image") if is_video(path) else path for path in paths)
         with Detector(self.model, conf=conf, max_det=max_det, lift_thresholds=is_onnx, **options) as detector:
             backend, thresholds = detector.backend, detector.thresholds
-            log.info("running %s on %d images with %s", self.model, len(paths), backend)
+            log.info("Running %s on %d images with %s", self.model, len(paths), backend)
             console = Console(stderr=True)
             shown = {"total": len(paths), "console": console, "transient": True, "disable": not console.is_terminal}
             seen, failures = self._collect(track(detector.stream(inputs), "images", **shown))  # type: ignore[arg-type]

@@ -49,9 +49,11 @@ def _settings(path: Path) -> dict[str, Any]:
     yaml = require("yaml", "eval")
     try:
         # This loader keeps every value as text, so classes called "no" or "007" keep their names.
-        settings = yaml.load(read_text(path).expandtabs(2), yaml.BaseLoader)
+        # YAML forbids indenting with tabs, and with the no-break spaces of text copied from a web page.
+        settings = yaml.load(read_text(path).expandtabs(2).replace("\xa0", " "), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
-        raise PipelineError(f"{path} is not valid YAML. Correct it: {' '.join(str(error).split())}") from error
+        cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
+        raise PipelineError(f"{path} is not valid YAML. Correct it: {cause}") from error
     if not isinstance(settings, dict):
         raise PipelineError(f"{path} is no YOLO dataset. It needs lines such as 'val: images' and 'names: [cat, dog]'.")
     return {key: value for key, value in settings.items() if value not in ("", "~", "null")}

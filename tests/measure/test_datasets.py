@@ -73,6 +73,7 @@ def test_a_bad_row_is_named(tmp_path, row, cause):
         "path:\nval: .\\images\n" + NAMES,
         "path: images\nval: .\n" + NAMES,
         "val: ../images\n" + NAMES,
+        "val:\xa0images\nnames:\n\xa0\xa00: cat\n\xa0\xa01: dog",
         "valid: lists/val.txt\n" + NAMES,
     ],
 )
@@ -168,6 +169,7 @@ def match(categories, labelled, names, wanted=None, by_order=False):
 
 def test_classes_match_by_name():
     assert match({1: "Potted_Plant", 90: "cat"}, [1, 90], ["cat", "dog", "potted plant"]) == {0: 90, 2: 1}
+    assert match({5: "cafe\u0301 "}, [5], ["tea", "caf\xe9"]) == {1: 5}
     assert match({0: "dog", 1: "dog", 2: "unused"}, [1], ["dog"]) == {0: 1}
     assert match({3: "crane", 5: "crane"}, [3, 5], ["crane", "crane"]) == {0: 3, 1: 5}
     assert match({1: "cat", 2: "fox"}, [1, 2], ["dog", "cat"], wanted=["cat"]) == {1: 1}

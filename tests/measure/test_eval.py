@@ -13,7 +13,7 @@ from pipeline import spec as specs
 from pipeline.cli import main
 from pipeline.measure import evaluate
 from pipeline.runtime.models import describe
-from tests.support import data
+from tests.support import ROOT, cli, data
 
 SMALL = ("--imgsz", 256)
 FIGURES = ("map50_95", "map50", "map75", "small", "medium", "large")
@@ -178,6 +178,15 @@ def test_several_models_share_a_table(exported, run, tmp_path):
         row = [str(model), "*", "boxes", "4", "0.3", f"{got['map50_95']:.4f}"]
         assert row in [line.split()[:6] for line in lines]
         assert any(line.startswith(f"* {model} was measured at conf 0.3") for line in lines)
+
+
+def test_names_stay_text_in_any_terminal(exported, tmp_path, monkeypatch):
+    names = ["[bold]a[/b]", "\x1b[32mb", "zo\xeb", ":smile:"]
+    dataset = save(tmp_path / "data.yaml", {"val": str(ROOT / "samples" / "images"), "names": names})
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    done = cli("eval", "--model", exported(ROOT / "weights" / "demo.pt"), "--data", dataset, "--by-order")
+    assert done.returncode == 0, done.stderr
+    assert all(ascii(name)[1:-1] in done.stdout for name in names)
 
 
 def test_finding_nothing_scores_zero(exported, run, tmp_path):
