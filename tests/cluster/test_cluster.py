@@ -1,0 +1,183 @@
+"""Every Ray here is started by the test, on loopback, and so is the S3 server."""
+
+import ipaddress
+import json
+import logging
+import os
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import cv2
+import psutil
+import pytest
+
+from pipeline import Detector, cluster
+from pipeline.cluster import stores
+from pipeline.cluster.session import private
+from pipeline.errors import PipelineError
+from pipeline.media.writers import record
+from pipeline.results import Failure
+from tests.support import ROOT, cli, photos, share_found
+
+ray = pytest.importorskip("ray")
+SCENES = sorted((ROOT / "samples" / "images").iterdir())
+
+
+@pytest.fixture(scope="module")
+def model(exported):
+    return exported(ROOT / "weights" / "demo.pt")
+
+
+@pytest.fixture(scope="module")
+def bucket():
+    """The settings that lead to a store with s3://photos/day 1/."""
+    from moto.server import ThreadedMotoServer
+    from pyarrow import fs
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            patch.delenv(name)
+        dummies = {"ACCESS_KEY_ID": "dummy", "SECRET_ACCESS_KEY": "dummy", "EC2_METADATA_DISABLED": "true"}
+        for name, value in (dummies | {"CONFIG_FILE": os.devnull, "SHARED_CREDENTIALS_FILE": os.devnull}).items():
+            patch.setenv(f"AWS_{name}", value)
+        logging.getLogger("werkzeug").setLevel(logging.ERROR)
+        server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+        server.start()
+        endpoint = f"127.0.0.1:{server.get_host_and_port()[1]}"
+        store = fs.S3FileSystem(endpoint_override=endpoint, scheme="http", region="us-east-1", allow_bucket_creation=1)
+        store.create_dir("photos")
+        files = {"a/b.jpg": SCENES[0].read_bytes(), "a-é%20.JPG": SCENES[1].read_bytes(), "bad.jpg": b"no image"}
+        for name, content in (files | {"notes.txt": b"text", ".hidden/a.jpg": b"hidden"}).items():
+            with store.open_output_stream(f"photos/day 1/{name}") as file:
+                file.write(content)
+        yield f"?endpoint_override={endpoint}&scheme=http&region=us-east-1"
+        server.stop()
+
+
+def records(done):
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def alone(model, paths, **options):
+    with Detector(model, **options) as detector:
+        return [record(result) for result in detector.stream(paths)]
+
+
+def assert_same(got, wanted):
+    """But for the last digit, which depends on how threads split the sums."""
+    assert [{**r, "detections": 0} for r in got] == [{**r, "detections": 0} for r in wanted]
+    ours, theirs = ([d for r in side for d in r.get("detections", [])] for side in (got, wanted))
+    assert [d["name"] for d in ours] == [d["name"] for d in theirs] != []
+    assert [x for d in ours for x in d["box"]] == pytest.approx([x for d in theirs for x in d["box"]], abs=0.011)
+
+
+def descendants(word):
+    """The processes that this test started whose command line holds `word`."""
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        try:
+            found += [process] * (word in " ".join(process.cmdline()))
+        except psutil.NoSuchProcess:
+            continue
+    return found
+
+
+def test_a_private_ray_gives_the_same_records_from_disk_and_s3_and_stays_on_loopback(model, bucket):
+    words = ("samples/images", "gone.jpg", f"s3://photos/day 1/{bucket}", "--model", model, "--classes", "star,circle")
+    addresses, servers = set(), []
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(cli, "detect", *words, "--device", "all", cwd=ROOT)
+        while not job.done():
+            ours = {process.pid for process in descendants("")}
+            sockets = [entry for entry in psutil.net_connections() if entry.pid in ours]
+            addresses |= {ipaddress.ip_address(end.ip) for s in sockets for end in (s.laddr, s.raddr) if end}
+            servers += descendants("dashboard/dashboard.py")  # the process that probes cloud metadata addresses
+            time.sleep(0.3)
+    assert addresses and not servers
+    assert all((getattr(address, "ipv4_mapped", None) or address).is_loopback for address in addresses)
+
+    done = job.result()
+    assert done.returncode == 1, done.stderr
+    names = [str(scene.relative_to(ROOT)) for scene in SCENES] + ["gone.jpg"]
+    names += [f"s3://photos/day 1/{name}" for name in ("a/b.jpg", "a-é%20.JPG", "bad.jpg")]
+    wanted = alone(model, [*SCENES, ROOT / "gone.jpg", *SCENES[:2], b"no image"], classes=["star", "circle"])
+    assert_same(records(done), [{**entry, "source": name} for entry, name in zip(wanted, names, strict=True)])
+
+
+@pytest.fixture(scope="module")
+def two_machines():
+    """The address of a cluster of two nodes. It is used from other processes, which inherit its token."""
+    from ray.cluster_utils import Cluster
+
+    with private():
+        nodes = Cluster()
+        try:
+            for _ in range(2):
+                needs = {"num_cpus": 1, "num_gpus": 0, "resources": {"TPU": 0}, "object_store_memory": 100 << 20}
+                nodes.add_node(wait=False, include_dashboard=False, **needs)
+            yield nodes.address
+        finally:
+            nodes.shutdown()
+
+
+def test_killing_a_busy_worker_loses_and_repeats_nothing(model, two_machines, tmp_path):
+    paths = [tmp_path / f"{number:04}.jpg" for number in range(20 * len(SCENES))]
+    for number, path in enumerate(paths):
+        path.symlink_to(SCENES[number % len(SCENES)])
+    video = cv2.VideoWriter(str(tmp_path / "last.avi"), cv2.VideoWriter.fourcc(*"MJPG"), 10, (640, 480))
+    for scene in SCENES[::6]:
+        video.write(cv2.imread(str(scene)))
+    video.release()
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(cli, "detect", tmp_path, "--model", model, "--ray", two_machines, "--stride", 2)
+        while not (job.done() or (busy := descendants("(Worker)).submit"))):
+            time.sleep(0.05)
+        assert not job.done(), job.result().stderr
+        busy[0].kill()
+    done = job.result()
+    assert done.returncode == 0, done.stderr
+    assert "2 CPU workers" in done.stderr
+    wanted = [{**entry, "source": str(path)} for entry, path in zip(alone(model, SCENES) * 20, paths, strict=True)]
+    assert_same(records(done), wanted + alone(model, [tmp_path / "last.avi"])[::2])
+
+
+def test_a_missing_object_is_a_failure_and_a_missing_source_an_error(bucket):
+    inputs = stores.expand([f"s3://photos/day 1/bad.jpg{bucket}", f"s3://photos/day 2{bucket}"])
+    assert (inputs[0].source, stores.fetch(inputs[0])) == ("s3://photos/day 1/bad.jpg", b"no image")
+    assert isinstance(inputs[1], Failure)
+    assert "cannot read it" in stores.fetch(inputs[0]._replace(path="photos/deleted.jpg")).error
+    with pytest.raises(PipelineError, match="s3://photos/day 2: no image"):
+        stores.expand([f"s3://photos/day 2{bucket}"])
+
+
+def test_what_cannot_run_is_refused_before_ray_starts(model, bucket):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))  # ours, and not listening
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        for sources, devices, cluster_address, cause in [
+            (SCENES, [0, 1], None, "runs on the CPU"),
+            (SCENES, [0], address, "Leave out --device"),
+            (SCENES, "all", f"ray://{address}", "HOST:PORT"),
+            (SCENES, "all", address, "no Ray cluster answers"),
+            ([f"rtsp://{address}/live"], "all", None, "stream or webcam"),
+            ([f"s3://key:se/cret@photos/a.jpg{bucket}"], "all", None, "holds a password"),
+        ]:
+            with pytest.raises(PipelineError, match=cause):
+                cluster.stream(sources, model, {}, devices, cluster_address)
+
+
+def test_a_video_is_a_task_of_its_own():
+    tasks = cluster._tasks(stores.expand(["a.jpg", "b.jpg", "c.jpg", "d.mp4", "e.mp4", Failure("f", ""), "g.jpg"]), 2)
+    assert ["".join(entry.source[0] for entry in task) for task in tasks] == ["ab", "c", "d", "e", "fg"]
+
+
+@pytest.mark.gpu
+def test_a_gpu_worker_finds_what_a_detector_does(exported, built):
+    engine, paths = built(exported("yolov8n.pt")), photos(100)
+    done = cli("detect", *paths, "--model", engine, "--device", "all")
+    assert done.returncode == 0, done.stderr
+    assert "GPU worker" in done.stderr
+    assert [entry["source"] for entry in records(done)] == list(map(str, paths))
+    with Detector(engine) as detector:
+        assert share_found(detector.stream(paths), records(done), 0.9) > 0.97
