@@ -33,7 +33,7 @@ def ultralytics_model(layout, classes=3, **overrides):
     model = getattr(tasks, kind)(config, nc=classes, verbose=False)
     Conv.default_act = activation  # a layout's own activation would stick to all later models
     model.names = {index: f"thing{index}" for index in range(classes)}
-    model.task = tasks.guess_model_task(model)
+    model.task = tasks.guess_model_task(model) or "detect"
     _enliven(model)
     return model.eval()
 

@@ -1,6 +1,7 @@
 """The proof that an exported graph computes what its source does."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -27,25 +28,36 @@ _ROWS = 128  # this many of the best candidates, and as many spread over the res
 def check(model: onnx.ModelProto, spec: Spec, reference: Reference) -> None:
     """Raise unless the candidates of `model` are the best predictions of `reference`."""
     runner = session(detach_tail(model, spec))
-    for height, width in [(spec.canvas.height, spec.canvas.width), *spec.canvas.smaller[-1:]]:
-        images = probe_pictures(spec.fixed_batch or CHECKED_BATCH, height, width)
-        wanted = reference(images)
-        try:
-            found = runner.run(None, {INPUT: images})
-        except Exception as error:  # ONNX Runtime's errors share no narrower base
-            raise _failure(spec, f"the graph fails on {len(images)} images of {height}x{width}: {error}") from error
-        if not all(np.isfinite(array).all() for array in wanted):
+    for size in [(spec.canvas.height, spec.canvas.width), *spec.canvas.smaller[-1:]]:
+        fault = _trial(runner, spec, reference, size, seed=0)
+        # RT-DETR picks its queries by rank, so rounding can swap two that tie. That does not happen twice in a row.
+        if fault and (not spec.end_to_end or _trial(runner, spec, reference, size, seed=1)):
             raise PipelineError(
-                f"{spec.origin.name} itself yields NaN or infinity: its training diverged. Use an earlier checkpoint."
+                f"the exported graph disagrees with {spec.origin.name} ({fault}), so nothing was written. "
+                "It may hold a changed layer or head: export it to ONNX, with decoded boxes and scores, by the code "
+                "that trained it, and give that file to this command."
             )
-        for index in range(len(images)):
-            if fault := _difference([array[index] for array in found], [array[index] for array in wanted]):
-                raise _failure(spec, fault)
 
 
-def probe_pictures(count: int, height: int, width: int) -> np.ndarray:
+def _trial(runner: Any, spec: Spec, reference: Reference, size: tuple[int, int], seed: int) -> str | None:
+    """What is wrong on one batch of pictures."""
+    images = probe_pictures(spec.fixed_batch or CHECKED_BATCH, *size, seed)
+    wanted = reference(images)
+    if not all(np.isfinite(array).all() for array in wanted):
+        raise PipelineError(
+            f"{spec.origin.name} itself yields NaN or infinity: its training diverged. Use an earlier checkpoint."
+        )
+    try:
+        found = runner.run(None, {INPUT: images})
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        return f"the graph fails on {len(images)} images of {size[0]}x{size[1]}: {error}"
+    faults = (_difference([array[i] for array in found], [array[i] for array in wanted]) for i in range(len(images)))
+    return next(filter(None, faults), None)
+
+
+def probe_pictures(count: int, height: int, width: int, seed: int = 0) -> np.ndarray:
     """Seeded coloured blocks of many sizes, which stir every level of a network, and noise, which breaks ties."""
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     images = np.full((count, 3, height, width), 0.45, np.float32)
     for image in images:
         for share in np.geomspace(0.8, 0.03, 60):
@@ -53,14 +65,6 @@ def probe_pictures(count: int, height: int, width: int) -> np.ndarray:
             top, left = random.integers(height - rows), random.integers(width - columns)
             image[:, top : top + rows, left : left + columns] = random.uniform(0, 0.9, (3, 1, 1))
     return images + random.random(images.shape, np.float32) * np.float32(0.1)
-
-
-def _failure(spec: Spec, fault: str) -> PipelineError:
-    return PipelineError(
-        f"the exported graph disagrees with {spec.origin.name} ({fault}), so nothing was written. "
-        "The model may hold a changed layer or head; export it to ONNX with the code that trained it, and give "
-        "that file to this command."
-    )
 
 
 def _same_score(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -77,6 +77,19 @@ def test_a_wrong_graph_fails(checkpoint, sabotage):
         check(*finished(checkpoint, sabotage))
 
 
+def test_an_end_to_end_graph_gets_one_more_try_but_still_fails_if_wrong(checkpoint):
+    model, spec, reference = finished(checkpoint)
+
+    def off_by(*shifts):
+        pending = list(shifts)
+        return lambda images: [reference(images)[0] + pending.pop(0), reference(images)[1]]
+
+    check(model, replace(spec, end_to_end=True), off_by(1, 0))
+    for end_to_end, shifts in ((True, (1, 1)), (False, (1, 0))):
+        with pytest.raises(PipelineError, match="no box"):
+            check(model, replace(spec, end_to_end=end_to_end), off_by(*shifts))
+
+
 def test_a_smaller_canvas_is_checked_too(checkpoint):
     model, spec, reference = finished(checkpoint, aspect=True)
     check(model, spec, reference)

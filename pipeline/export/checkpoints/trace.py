@@ -64,7 +64,7 @@ def _open(path: Path, size: Size | None, aspect: bool) -> tuple[Network, Referen
 
 
 def _default_size(trained: object, stride: int) -> Size:
-    sides = list(trained) if isinstance(trained, list | tuple) else [trained]
+    sides: list[Any] = list(trained) if isinstance(trained, list | tuple) else [trained]
     known = len(sides) in (1, 2) and all(isinstance(side, int) and 0 < side <= sizes.MAX_SIDE for side in sides)
     # The trainers take the larger of two sides, and round it up to the stride.
     size = sizes.round_up((max(sides), max(sides)) if known else sizes.DEFAULT_SIZE, stride)

@@ -95,6 +95,16 @@ def test_repconv_with_an_identity_branch(groups):
     torch.testing.assert_close(layer.act(layer.rbr_reparam(x)), wanted, atol=1e-4, rtol=1e-4)
 
 
+def test_the_csp_block_of_early_yolov5_against_ultralytics_copy():
+    seeded.import_ultralytics()
+    from ultralytics.nn.modules import BottleneckCSP
+
+    theirs, ours, x = BottleneckCSP(8, 8, 2).eval(), layers.BottleneckCSP(), torch.randn(1, 8, 5, 5)
+    theirs.bn.bias.data.normal_()
+    vars(ours).update(vars(theirs))
+    torch.testing.assert_close(ours(x), theirs(x))
+
+
 @pytest.mark.parametrize("name", V5)
 def test_yolov5_references(exported, name):
     with Detector(exported(f"{name}.pt")) as detector:

@@ -1,5 +1,8 @@
 """Ultralytics checkpoints, through `Detector`, against stored references and Ultralytics' own `predict`."""
 
+import os
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -30,7 +33,8 @@ def predict(path, pictures, end_to_end=False, imgsz=seeded.SIZE):
 
     model = (RTDETR if "rtdetr" in path.name else YOLO)(path)
     options = {"conf": 0.25, "iou": 0.65, "max_det": 100, "rect": False, "retina_masks": True, "device": "cpu"}
-    return model.predict(pictures, imgsz=imgsz, nms=False if end_to_end else None, verbose=False, **options)
+    with mock.patch.dict(os.environ):  # choosing the CPU may hide the GPU from all later tests
+        return model.predict(pictures, imgsz=imgsz, nms=False if end_to_end else None, verbose=False, **options)
 
 
 def records(results):
