@@ -85,7 +85,7 @@ def write_samples(folder: Path) -> None:
 
 def training_scene(rng: np.random.Generator) -> Scene:
     """A scene as the network will meet it: compressed, and letterboxed to [3,SIZE,SIZE]."""
-    longer = rng.integers(SIZE, 2 * SIZE)
+    longer = int(rng.integers(SIZE, 2 * SIZE))
     pixels, rows = scene(rng, *rng.permutation([longer, int(longer * rng.uniform(0.55, 1))]).tolist())
     compressed = np.asarray(Image.open(io.BytesIO(jpeg(pixels, int(rng.integers(60, 95))))))
     planes, at = letterbox(compressed, Canvas(SIZE, SIZE))
@@ -150,7 +150,7 @@ def train(steps: int) -> Model:
     torch.set_num_threads(1)  # sums in one order
     rng = np.random.default_rng(0)
     scenes = [training_scene(rng) for _ in range(min(SCENES, 4 * steps))]
-    model = network().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model = network().to(memory_format=torch.channels_last)
     optimiser = torch.optim.AdamW(model.parameters(), weight_decay=0.03)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.008, steps, pct_start=0.1)
     for step in range(steps):

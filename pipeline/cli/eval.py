@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 from pathlib import Path
+from typing import Any
 
 from pipeline.errors import PipelineError, command
 from pipeline.files import write_atomic
@@ -12,7 +13,8 @@ log = logging.getLogger("pipeline")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add, several = parser.add_argument, {"type": Path, "nargs": "+", "action": "extend", "metavar": "FILE"}
+    add = parser.add_argument
+    several: dict[str, Any] = {"type": Path, "nargs": "+", "action": "extend", "metavar": "FILE"}
     add("--model", **several, help="ONNX files or engines to compare (default: the newest in ./weights)")
     add("--data", type=Path, required=True, metavar="FILE", help="COCO JSON, or a YOLO dataset's data.yaml")
     add("--images", type=Path, metavar="DIR", help="the images' folder (default: where the dataset has them)")

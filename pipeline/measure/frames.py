@@ -52,7 +52,7 @@ def _as_stored(found: Detections, orientation: int) -> Detections:
         return np.where(mirrored, size - points[..., ::-1], points[..., ::-1]).astype(np.float32)
 
     def move_mask(text: str) -> str:
-        mask = np.flip(rle.decode(text, found.height, found.width).T, np.flatnonzero(mirrored[::-1]).tolist())
+        mask = np.flip(rle.decode(text, found.height, found.width).T, tuple(np.flatnonzero(mirrored[::-1])))
         edges = np.flatnonzero(np.diff(mask.T.ravel(), prepend=False))
         return rle.encode(edges, np.array([len(edges)]), np.array([mask.size]))[0]
 

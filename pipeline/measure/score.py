@@ -51,7 +51,8 @@ class Score:
 def score(dataset: Dataset, categories: set[int], seen: Sequence[Seen], kind: str, points: int = COCO_POINTS) -> Score:
     # Images and labels are numbered afresh from 1: the evaluator needs integers, and takes label 0 for "no match".
     (metric, field), ids = KINDS[kind], sorted(categories)
-    images, labels, entries = [], [], []
+    images, entries = [], []
+    labels: list[dict[str, Any]] = []
     for number, image in enumerate(seen, 1):
         images.append({"id": number, "width": image.width, "height": image.height})
         scale = (image.width, image.height) if dataset.relative else (1, 1)

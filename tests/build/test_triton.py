@@ -8,7 +8,6 @@ import numpy as np
 import onnxruntime
 import pytest
 from google.protobuf import text_format
-from tritonclient.grpc import model_config_pb2 as schema
 
 from pipeline import Detector
 from pipeline import spec as specs
@@ -20,6 +19,7 @@ from pipeline.runtime.letterbox import letterbox
 from pipeline.runtime.models import describe
 from tests.support import ROOT
 
+schema = pytest.importorskip("tritonclient.grpc.model_config_pb2")
 DEMO = ROOT / "weights" / "demo.pt"
 TYPES = {schema.TYPE_FP32: np.float32, schema.TYPE_INT32: np.int32}
 

@@ -6,8 +6,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 
 from pipeline import spec as specs
 from pipeline.cli import main
@@ -61,6 +59,9 @@ def test_yolov8n_reaches_the_reference_whatever_is_baked_in(exported, run):
     ],
 )
 def test_pycocotools_gives_the_same_figures_for_the_results_file(exported, run, tmp_path, weights, name, kind, metric):
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
     dataset, out = subset(tmp_path, name), tmp_path / "results.json"
     got = run("--model", exported(weights, *SMALL), "--data", dataset, "--out", out, "--json")
     got, entries = got[kind] if kind else got, json.loads(out.read_text())
