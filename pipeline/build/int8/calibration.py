@@ -51,7 +51,7 @@ def load(path: Path | None, inputs: str) -> Calibration | None:
     if stored.inputs != inputs:
         log.info("%s is for other weights, images or settings", path)
         return None
-    log.info("reusing the calibration in %s", path)
+    log.info("Reusing the calibration in %s", path)
     return stored
 
 

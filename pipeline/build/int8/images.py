@@ -33,7 +33,7 @@ def choose(folder: Path, limit: int) -> dict[str, str]:
     faults = []
     for path in paths:
         if len(chosen) == limit:
-            log.info("taking %d of the %d images in %s (--calib-images changes that)", limit, len(paths), folder)
+            log.info("Taking %d of the %d images in %s (--calib-images changes that)", limit, len(paths), folder)
             break
         try:
             data = decode.read(path)
@@ -49,7 +49,7 @@ def choose(folder: Path, limit: int) -> dict[str, str]:
             f"{folder} holds {len(chosen)} distinct, readable image(s), and INT8 needs at least {LEAST}. "
             f"Give --calib a folder of {ADVISED} or more, like those that the model will see."
         )
-    if len(chosen) < ADVISED // 3:
+    if len(chosen) < ADVISED // 5:
         log.warning("warning: %d images give rough ranges and a rough check; %d are advised", len(chosen), ADVISED)
     return dict(sorted(chosen.items()))
 

@@ -49,7 +49,7 @@ def quantize(model: onnx.ModelProto, spec: Spec, options: Options) -> onnx.Model
 def _calibrate(
     model: onnx.ModelProto, spec: Spec, groups: Sequence[Group], paths: Sequence[str], options: Options, inputs: str
 ) -> Calibration:
-    log.info("calibrating on %d images from %s (%s ranges)", len(paths), options.folder, options.method)
+    log.info("Calibrating on %d images from %s (%s ranges)", len(paths), options.folder, options.method)
     seen, graph = statistics.collect(model, spec, groups, paths), to_graph(model)
     _require_objects(len(seen.with_objects), len(paths), options)
     settings = [

@@ -53,7 +53,7 @@ def worth_quantising(
     middles = np.cumsum(work) - work / 2
     labels = (middles * STRETCHES).astype(int)
     stretches = [np.flatnonzero(labels == label).tolist() for label in np.unique(labels)]
-    log.info("measuring what INT8 costs in each of %d stretches of the network", len(stretches))
+    log.info("Measuring what INT8 costs in each of %d stretches of the network", len(stretches))
     errors = np.array([probe.error([settings[i] for i in stretch]) for stretch in stretches])
     costs = np.array([work[stretch].sum() for stretch in stretches])
     for stretch, error, cost in zip(stretches, errors, costs, strict=True):

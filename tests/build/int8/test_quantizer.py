@@ -100,7 +100,7 @@ def test_the_guard_fails_a_blind_calibration_set_even_from_the_file(build, tmp_p
     assert (status, written(tmp_path)) == (2, []) and "in 0 of the 20 images" in said
     assert build("--calib", "dark", "--no-guard")[0] == 0
     status, said = build("--calib", "dark")
-    assert status == 2 and "reusing" in said and "in 0 of the 20 images" in said
+    assert status == 2 and "Reusing" in said and "in 0 of the 20 images" in said
 
 
 def test_rare_objects_reach_both_calibration_and_the_guard(build, tmp_path):
@@ -122,8 +122,8 @@ def test_held_out_images_do_not_shape_the_ranges(tmp_path):
 def test_calibration_is_reused_for_the_same_inputs_only(build, tmp_path):
     def reused(*flags):
         status, said = build(*flags)
-        assert status == 0 and ("reusing" in said) != ("calibrating on" in said)
-        return "reusing" in said
+        assert status == 0 and ("Reusing" in said) != ("Calibrating on" in said)
+        return "Reusing" in said
 
     assert not reused()
     first = (tmp_path / "m.int8.onnx").read_bytes()
