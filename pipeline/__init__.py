@@ -1,5 +1,6 @@
 """YOLO detectors on TensorRT, or on ONNX Runtime where there is no GPU."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,9 @@ if TYPE_CHECKING:
     from pipeline.runtime.detector import Detector
 
 __all__ = ["Detections", "Detector", "Failure", "ImageError", "PipelineError"]
+
+# Recent ONNX Runtime reports usage to its makers unless this is set before it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that `--help` does not wait for NumPy.
 _HOMES = {"Detections": "results", "Failure": "results", "Detector": "runtime.detector"}

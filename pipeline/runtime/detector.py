@@ -118,7 +118,9 @@ class Detector:
                 from pipeline.media.video.feed import detect
 
                 paths, gpu = map(os.fspath, run), self._open().gpu if self._decoder != "cpu" else None
-                yield from detect(paths, self._run_batches, batch=self.batch, stride=stride, keep_frames=keep_frames, gpu=gpu)
+                yield from detect(
+                    paths, self._run_batches, batch=self.batch, stride=stride, keep_frames=keep_frames, gpu=gpu
+                )
             else:
                 yield from self._run_batches(_batches(map(admit, run), window), True)
 

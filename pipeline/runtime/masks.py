@@ -29,7 +29,7 @@ def encode_masks(
     windows = np.zeros(len(boxes), WINDOW)
     windows["image"], windows["height"], windows["step"] = images, source[:, 1], size / source / canvas
     windows["start"] = corner / canvas + windows["step"] / 2
-    windows["box"] = np.ceil(boxes - 0.5)  # the pixels whose centres are inside
+    windows["box"] = np.ceil(boxes)  # pixel x is inside if x1 <= x < x2, as when the models are validated
     widths = np.maximum(windows["box"][:, 2] - windows["box"][:, 0], 0)
     windows["column"] = np.cumsum(widths) - widths
     edges, counts = trace(windows, coefficients)

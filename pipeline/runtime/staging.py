@@ -36,9 +36,7 @@ class Stager:
         self._decoded = memory = grown(self._gpu, self._decoded, size, Buffer)
         self._decoder = self._decoder or BatchDecoder(codec)
         pointers, pitches = [memory.pointer + start for start in starts], list(map(_pitch, headers))
-        taken = self._decoder.decode(files, pointers, pitches, self._stream)
-        self._stream.synchronize(spin)
-        if not taken:
+        if not self._decoder.decode(files, pointers, pitches, spin):
             self._decoder = None
             return None
         return [

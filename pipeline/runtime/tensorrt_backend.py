@@ -35,6 +35,7 @@ from pipeline.spec import INPUT, Spec
 log = logging.getLogger("pipeline")
 
 DECODED_BYTES = 320 << 20  # of JPEGs that one call holds on the GPU at a time; a larger image is decoded on the CPU
+_NOT_JPEG = (".png", ".webp", ".tif", ".tiff", ".bmp", ".avif", ".heic")  # read on the threads that decode them
 Tool = TypeVar("Tool")
 
 
@@ -74,12 +75,13 @@ class TensorRTBackend:
         self._fit = partial(fit, canvas=spec.canvas, bit_depth=request.bit_depth)
         self._threads = ThreadPoolExecutor(cores(), "pipeline-decode")
         self._arrays = GpuArrays(self.gpu)
-        self.codec = _codec(engine, decoder)
+        codec = self._threads.submit(_codec, engine, decoder)  # it loads while the first runner is made
         with self.gpu.current():
             self.stagers = Rack(partial(Stager, self.gpu), self.workers)
             # While one runner's results are unpacked, another keeps the GPU busy. Masks take longer to unpack.
             self.runners = Rack(partial(Runner, engine, spec, request, self.batch), 2 + (spec.task == "segment"))
-        where = "the CPU" if not self.codec else "hardware" if self.codec.backend == nvjpeg.HARDWARE else "the GPU"
+        self.codec = codec.result()
+        where = "the CPU" if not self.codec else "hardware" if self.codec.hardware else "the GPU"
         self.name = f"TensorRT {trt.api().__version__} on {self.gpu.name}, JPEG decoding on {where}"
 
     def run(self, items: list[Any], alone: bool) -> list[Detections | ImageError]:
@@ -145,7 +147,7 @@ class TensorRTBackend:
     def _for_nvjpeg(self, item: Any) -> tuple[bytes, JpegHeader] | None:
         if self.codec is None:
             return None
-        if isinstance(item, str) and item[-5:].lower().endswith((".jpg", ".jpeg")):
+        if isinstance(item, str) and not item[-5:].lower().endswith(_NOT_JPEG):
             try:
                 item = read(item)
             except ImageError:

@@ -75,7 +75,14 @@ def test_an_image_without_objects_gives_empty_arrays(detector, room):
 def test_every_form_of_an_image_gives_the_same(detector, room):
     path, expected = photos()[0], detector(room)
     rgb = np.ascontiguousarray(room[..., ::-1])
-    forms = [path, str(path), path.read_bytes(), Image.open(path), cv2.cvtColor(room, cv2.COLOR_BGR2BGRA), rgb[..., ::-1]]
+    forms = [
+        path,
+        str(path),
+        path.read_bytes(),
+        Image.open(path),
+        cv2.cvtColor(room, cv2.COLOR_BGR2BGRA),
+        rgb[..., ::-1],
+    ]
     for found in detector.stream(forms):
         assert_same(found, expected)
     grey = cv2.cvtColor(room, cv2.COLOR_BGR2GRAY)
@@ -89,7 +96,9 @@ def test_boxes_of_a_large_image_are_in_its_own_pixels(detector, room):
 
 
 def test_a_bad_input_costs_no_other(detector, room, tmp_path):
-    first, *failures, last = detector.stream([room, tmp_path / "gone.jpg", b"text", np.zeros((3, 64, 64), np.uint8), 7, room])
+    first, *failures, last = detector.stream(
+        [room, tmp_path / "gone.jpg", b"text", np.zeros((3, 64, 64), np.uint8), 7, room]
+    )
     assert_same(first, last)
     assert len(first) and not first.error and all(failure.error for failure in failures)
     with pytest.raises(ImageError, match=r"gone\.jpg"):
@@ -134,7 +143,10 @@ def test_baked_thresholds_meet_what_they_can_exactly(detector, runnable, room):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        *(({name: value}, "export .* --nms runtime") for name, value in [("conf", 0.1), ("iou", 0.5), ("max_det", 101), ("agnostic", True)]),
+        *(
+            ({name: value}, "export .* --nms runtime")
+            for name, value in [("conf", 0.1), ("iou", 0.5), ("max_det", 101), ("agnostic", True)]
+        ),
         ({"classes": ["persn"]}, "no class 'persn'.* person"),
         ({"classes": [80]}, "no class '80'"),
         ({"conf": 25}, "between 0 and 1"),

@@ -36,7 +36,8 @@ def copy(exported, built, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("change", "cause"), [({"tensorrt": "7.2.3"}, "TensorRT 7.2.3"), ({"compute_capability": "5.3", "gpu": "Nano"}, "Nano")]
+    ("change", "cause"),
+    [({"tensorrt": "7.2.3"}, "TensorRT 7.2.3"), ({"compute_capability": "5.3", "gpu": "Nano"}, "Nano")],
 )
 def test_an_engine_for_another_machine_gives_the_command_too(copy, change, cause):
     specs.sidecar_path(copy).write_text(specs.dumps(replace(read_sidecar(copy), **change)))
@@ -49,7 +50,9 @@ def test_an_engine_for_another_machine_gives_the_command_too(copy, change, cause
 def test_a_plan_that_tensorrt_rejects_gives_the_command_too(copy, sidecar):
     plan, made = copy.read_bytes()[:100_000], read_sidecar(copy)
     copy.write_bytes(plan)
-    specs.sidecar_path(copy).write_text(specs.dumps(replace(made, size=len(plan), sha256=hashlib.sha256(plan).hexdigest())))
+    specs.sidecar_path(copy).write_text(
+        specs.dumps(replace(made, size=len(plan), sha256=hashlib.sha256(plan).hexdigest()))
+    )
     if not sidecar:
         specs.sidecar_path(copy).unlink()
     assert "python -m pipeline build" in one_message(copy)

@@ -71,7 +71,9 @@ def by_kernel(canvas, arrays, describe=None, dtype=np.float32):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("canvas", "dtype"), [*((canvas, np.float32) for canvas in CANVASES), (CANVASES[1], np.float16)])
+@pytest.mark.parametrize(
+    ("canvas", "dtype"), [*((canvas, np.float32) for canvas in CANVASES), (CANVASES[1], np.float16)]
+)
 def test_the_kernel_is_within_one_grey_level_of_opencv(canvas, dtype):
     random = np.random.default_rng(canvas.height)
     arrays = [random.integers(0, 256, (height, width, 3), np.uint8) for width, height in sizes(canvas.height, 40)]

@@ -43,8 +43,10 @@ def test_masks_are_the_logits_upsampled_by_torch_and_encoded_by_pycocotools(enco
     grid = np.stack([at.left + x * at.width / width, at.top + y * at.height / height], axis=-1) / 32 - 1
     for text, image, box, weight in zip(texts, images, boxes, weights, strict=True):
         logits = torch.tensor(np.tensordot(weight, protos[image], 1))[None, None].double()
-        sampled = torch.nn.functional.grid_sample(logits, torch.tensor(grid)[None], "bilinear", "border", False)[0, 0].numpy()
-        expected = (sampled > 0) & (x >= box[0]) & (x < box[2]) & (y >= box[1]) & (y < box[3])
+        sampled = torch.nn.functional.grid_sample(logits, torch.tensor(grid)[None], "bilinear", "border", False)[
+            0, 0
+        ].numpy()
+        expected = (sampled > 0) & (x - 0.5 >= box[0]) & (x - 0.5 < box[2]) & (y - 0.5 >= box[1]) & (y - 0.5 < box[3])
         found = rle.decode(text, height, width)
         assert (abs(sampled[found != expected]) < 1e-3).all()
         assert text == coco.encode(np.asfortranarray(found, np.uint8))["counts"].decode()

@@ -68,7 +68,9 @@ def survivors(kept, image):
 def test_greedy_nms_keeps_what_torchvision_keeps(run, seed):
     random = np.random.default_rng(seed)
     candidates = scene(random, [1, 31, 33, 400, 1025, 3840][seed % 6], tied=seed % 4 == 1)
-    limits = Thresholds(random.choice([0, 0.25, 0.5]), random.choice([0.25, 0.5, 0.65]), random.choice([1, 100, 3840]), seed % 5 == 0)
+    limits = Thresholds(
+        random.choice([0, 0.25, 0.5]), random.choice([0.25, 0.5, 0.65]), random.choice([1, 100, 3840]), seed % 5 == 0
+    )
     wanted = random.random(CLASSES) < 0.8
     kept = run(candidates, limits, wanted)
     for image, (boxes, scores, classes, _) in enumerate(zip(*candidates, strict=True)):
@@ -105,7 +107,8 @@ def test_an_end_to_end_head_loses_nothing_to_overlap(run):
 
 
 @pytest.mark.parametrize(
-    ("conf", "max_det", "anchors", "flagged"), [(0, 100, 99, True), (0.9, 100, 99, False), (0, 1, 99, False), (0, 100, 50, False)]
+    ("conf", "max_det", "anchors", "flagged"),
+    [(0, 100, 99, True), (0.9, 100, 99, False), (0, 1, 99, False), (0, 100, 50, False)],
 )
 def test_a_full_list_is_flagged_only_if_it_may_have_cost_a_detection(run, conf, max_det, anchors, flagged):
     kept = run(scene(np.random.default_rng(0), 50), Thresholds(conf, 0.5, max_det), anchors=anchors)

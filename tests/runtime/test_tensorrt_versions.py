@@ -45,7 +45,9 @@ def test_the_logger_and_the_types_work_on_tensorrt_11(use_tensorrt):
 
 def test_every_driver_call_exists():
     driver = pytest.importorskip("cuda.bindings.driver")
-    used = set().union(*(attributes(file, "driver") for file in (ROOT / "pipeline").rglob("*.py") if file.name != "device.py"))
+    used = set().union(
+        *(attributes(file, "driver") for file in (ROOT / "pipeline").rglob("*.py") if file.name != "device.py")
+    )
     assert "cuGraphLaunch" in used and used <= set(dir(driver))
 
 

@@ -122,10 +122,7 @@ def test_options_that_a_head_cannot_honour(tmp_path, capsys, layout, flags, mess
 def test_masks_match_the_reference(exported):
     pairs = assert_matches(detect(exported("yolov8n-seg.pt"), photos()), reference("yolov8n-seg"))
     areas = np.array([(found.mask[row].sum(), wanted["mask_area"]) for found, row, wanted in pairs])
-    errors = abs(areas[:, 0] - areas[:, 1])
-    assert np.median(errors / areas[:, 1]) < 0.005
-    # Where the box cuts a mask, rounding the box may cost a row and a column.
-    assert (errors <= [np.ptp(found.xyxy[row].reshape(2, 2), axis=0).sum() for found, row, _ in pairs]).all()
+    assert areas[:, 0] == pytest.approx(areas[:, 1], rel=0.002, abs=1)
 
 
 def test_keypoints_match_the_reference(exported):
