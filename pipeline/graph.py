@@ -4,10 +4,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-
-from pipeline.errors import require
-
-gs = require("onnx_graphsurgeon", "export")
+import onnx_graphsurgeon as gs
 
 OPSET = 17  # the newest that TensorRT 8.6 reads
 IR_VERSION = 9

@@ -12,7 +12,7 @@ Rows = dict[str, str]
 
 # What each extra is for, and the modules that it brings.
 _EXTRAS = {
-    "export": ("export and build", ("torch", "onnxsim", "onnx_graphsurgeon", "ultralytics")),
+    "export": ("export", ("torch", "onnxsim", "ultralytics")),
     "gpu": ("engines", ("tensorrt", "cuda.bindings", "cuda.core", "PyNvVideoCodec")),
     "video": ("video", ("av",)),
     "ray": ("several GPUs or machines", ("ray",)),

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from pipeline.errors import PipelineError, require
+import yaml
+
+from pipeline.errors import PipelineError
 
 _YAML = (".yaml", ".yml", ".json")
 
@@ -13,7 +15,6 @@ def read_names(given: str) -> tuple[str, ...]:
     path = Path(given)
     if path.suffix.lower() not in (*_YAML, ".txt", ".names") and ("," in given or not path.is_file()):
         return as_names([name.strip() for name in given.split(",")], "--names")
-    yaml = require("yaml", "export")
     try:
         text = path.read_text(encoding="utf-8-sig")
         if path.suffix.lower() not in _YAML:

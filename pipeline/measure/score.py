@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import faster_coco_eval as evaluator
 import numpy as np
 
-from pipeline.errors import require
 from pipeline.measure.dataset import Dataset, Label, Sample
-
-evaluator = require("faster_coco_eval", "eval")
 
 # For each kind of figure: the evaluator's name for it, and the field of a results entry that it reads.
 KINDS = {"boxes": ("bbox", "bbox"), "masks": ("segm", "segmentation"), "keypoints": ("keypoints", "keypoints")}

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import yaml
 
-from pipeline.errors import PipelineError, require
+from pipeline.errors import PipelineError
 from pipeline.measure.dataset import Dataset, Label, Sample, polygon_area, read_text
 from pipeline.media import sources
 
@@ -46,7 +47,6 @@ def read_yolo(path: Path, images: Path | None = None, split: str | None = None) 
 
 
 def _settings(path: Path) -> dict[str, Any]:
-    yaml = require("yaml", "eval")
     try:
         # This loader keeps every value as text, so classes called "no" or "007" keep their names.
         # YAML forbids indenting with tabs, and with the no-break spaces of text copied from a web page.
