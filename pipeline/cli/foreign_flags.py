@@ -50,7 +50,7 @@ def options(args: argparse.Namespace) -> Options:
         background=-1 if args.background == "none" else args.background and int(args.background),
         size=args.imgsz,
     )
-    return Options(**values)  # type: ignore[arg-type]
+    return Options(**values)
 
 
 def _numbers(args: argparse.Namespace, name: str, count: int, above: float = 0) -> tuple[float, ...] | None:

@@ -57,6 +57,7 @@ class Anatomy:
         self.learned = [node for node in self.graph.nodes if self._is_learned(node)]
         if not self.learned:
             raise source.no_detector("has no learned layer")
+        self.stem = self.ancestors(self.learned[0].inputs[:1])  # what it does to its input itself
         self.body = {
             tensor.name for node in self.ancestors(node.outputs[0] for node in self.learned) for tensor in node.outputs
         }

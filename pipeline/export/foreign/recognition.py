@@ -12,7 +12,8 @@ from pipeline.export.foreign.anatomy import Anatomy, constant
 from pipeline.export.foreign.options import FAMILIES, Options, flag
 from pipeline.export.foreign.stem import Levels
 from pipeline.export.heads.tables import TableHead
-from pipeline.graph import Tensor
+from pipeline.export.sizes import show_size
+from pipeline.graph import Node, Tensor
 from pipeline.spec import Canvas
 
 
@@ -50,7 +51,7 @@ def recognise(anatomy: Anatomy, asked: Options) -> Recognised:
         pair = separate.tables(anatomy, tensors, ordered=bool(nms or asked.outputs))
         if pair is None or (asked.head and FAMILIES[asked.head].columns):
             raise _unreadable(anatomy, outputs, asked)
-        family = _one_of(anatomy, separate.families(anatomy, *pair), asked, len(tensors) == 1)
+        family = _one_of(anatomy, separate.families(anatomy, pair[1]), asked, len(tensors) == 1)
         title, options = FAMILIES[family].title, _complete(anatomy, family, asked)
         planes = _levels(options).apply(probe_pictures(source.batch, *source.size))
         head = separate.read(anatomy, pair, family, asked, nms, planes)
@@ -59,6 +60,8 @@ def recognise(anatomy: Anatomy, asked: Options) -> Recognised:
     head.end_to_end = family == "rtdetr" or (family == "yolov8" and selects and not nms and _ends_in_top_k(anatomy))
     if head.background >= head.scores.columns:
         raise PipelineError(f"--background {head.background}: the classes run from 0 to {head.scores.columns - 1}")
+    if head.coding.scale == (1, 1):
+        _refuse_own_resizing(anatomy)
     if source.metadata.get("author") == "Ultralytics" and family == "yolov8":
         title = "Ultralytics YOLO"
     resize, pad = options.resize or "center", 114 if options.pad is None else options.pad
@@ -73,6 +76,17 @@ def _named(anatomy: Anatomy, name: str) -> Tensor:
             f"--outputs: {anatomy.source.path} has no tensor {name!r} ahead of any NMS or top-k. Its outputs: {names}"
         )
     return anatomy.tensors[name]
+
+
+def _refuse_own_resizing(anatomy: Anatomy) -> None:
+    """Pixels might then be those of either size."""
+    source = anatomy.source
+    for node in anatomy.stem:
+        shape = anatomy.shape(node.outputs[0])
+        if node.op in ("Resize", "Upsample") and source.size not in (shape[2:], shape[1:3]):
+            size = show_size(shape[2:] if shape[1] == 3 else shape[1:3])  # type: ignore[arg-type]
+            fix = f"Add --imgsz {size}." if source.free_size else "Export it with an input of that size."
+            raise PipelineError(f"{source.path} resizes its input to {size} itself. {fix}")
 
 
 def _ends_in_top_k(anatomy: Anatomy) -> bool:
@@ -91,7 +105,7 @@ def _yolo_table(anatomy: Anatomy, asked: Options, tensors: list[Tensor]) -> tupl
         return None
     for tensor in tensors:
         if candidates := rows.families(anatomy, tensor):
-            if asked.head and FAMILIES[asked.head].columns != FAMILIES[candidates[0]].columns:
+            if asked.head not in (None, *candidates) and (asked.head, candidates) != ("yolov7", ["yolov5"]):
                 raise PipelineError(
                     f"--head {asked.head} does not fit {anatomy.source.path}, which is built like "
                     f"{' or '.join(candidates)}. Leave it out."
@@ -123,9 +137,10 @@ def _unreadable(anatomy: Anatomy, outputs: list[Tensor], asked: Options) -> Pipe
             f"{source.path} holds the raw maps of YOLOv5 or YOLOv7 without their anchors. "
             "Give the .pt file to this command, or export it with --grid."
         )
-    if not any(len(anatomy.sides(t)) > 1 for t in anatomy.tensors.values() if t.name not in anatomy.body):
-        if len(anatomy.sides(last := anatomy.learned[-1].outputs[0])) <= 1:
-            return source.no_detector(f"gives {anatomy.count(last)} numbers for a whole image, as a classifier does")
+    last = anatomy.learned[-1].outputs[0]
+    ends = [last, *(tensor for tensor in anatomy.tensors.values() if tensor.name not in anatomy.body)]
+    if all(len(anatomy.sides(tensor)) <= 1 for tensor in ends):
+        return source.no_detector(f"gives {anatomy.count(last)} numbers for a whole image, as a classifier does")
     if anatomy.selected and not asked.outputs:
         return PipelineError(
             f"cannot find all boxes and scores ahead of the top-k or NMS in {source.path}. Export it without "
@@ -143,19 +158,17 @@ def _unreadable(anatomy: Anatomy, outputs: list[Tensor], asked: Options) -> Pipe
 def _complete(anatomy: Anatomy, family: str, asked: Options) -> Options:
     """The user's options over the family's, or a refusal that names all that are missing."""
     source, defaults = anatomy.source, FAMILIES[family].defaults
-    stem = anatomy.ancestors(anatomy.learned[0].inputs[:1])
     # What a graph does to its input itself replaces the family's habit, in a way that only the user knows.
-    if any(node.op in ("Add", "Sub", "Mul", "Div") for node in stem):
+    if any(node.op in ("Add", "Sub", "Mul", "Div") for node in anatomy.stem):
         defaults = replace(defaults, input_range=None, mean=None, std=None)
-    if any(map(_reorders_channels, stem)):
+    if any(map(_reorders_channels, anatomy.stem)):
         defaults = replace(defaults, channels=None)
     if asked.mean or asked.std or asked.input_range:  # these three only make sense together
-        large = max(*map(abs, asked.mean or [0]), *(asked.std or [0])) > 1
-        unit = 255 if large else 1 if asked.std and max(asked.std) < 1 else defaults.input_range
-        if asked.input_range not in (None, unit) and (large or asked.std and max(asked.std) < 1):
+        unit = _scale_of([*(asked.mean or ()), *(asked.std or ())])
+        if unit and asked.input_range not in (None, unit):
             raise PipelineError(f"--mean and --std are on a scale to {unit}, which contradicts --input-range")
-        same = (asked.input_range or unit) == defaults.input_range
-        defaults = replace(defaults, input_range=unit, **({} if same else {"mean": None, "std": None}))
+        if (unit := unit or asked.input_range or defaults.input_range) != defaults.input_range:
+            defaults = replace(defaults, input_range=unit, mean=None, std=None)
     if source.whole:
         if asked.mean or asked.std or asked.input_range == 1:
             raise PipelineError(f"{source.path} takes whole levels from 0 to 255, so it cannot take them normalised")
@@ -172,11 +185,18 @@ def _complete(anatomy: Anatomy, family: str, asked: Options) -> Options:
     return options
 
 
-def _reorders_channels(node: Any) -> bool:
+def _scale_of(numbers: list[float]) -> int | None:
+    """The value of white that means and deviations are made for. Zeros and ones fit either."""
+    return 255 if any(abs(number) > 1 for number in numbers) else 1 if set(numbers) - {0, 1} else None
+
+
+def _reorders_channels(node: Node) -> bool:
     last = constant(node.inputs[-1])
     if node.op == "Slice":
         return len(node.inputs) == 5 and last is not None and bool((last < 0).any())
-    return len(node.inputs) == 3 if node.op == "Concat" else node.op == "Gather" and np.size(last) == 3
+    if node.op == "Gather":
+        return last is not None and last.size == 3
+    return node.op == "Concat" and len(node.inputs) == 3
 
 
 def _levels(options: Options) -> Levels:

@@ -31,11 +31,16 @@ def families(anatomy: Anatomy, tensor: Tensor) -> list[str]:
     ops = {node.op for node in nodes}
     if _yolox_levels(anatomy, tensor):  # YOLOv6's first release has this head too, but other preprocessing
         return ["yolox"] if find_focus(anatomy.graph) else ["yolox", "yolov6"]
+    source = anatomy.source
+    if source.metadata.get("author") == "Ultralytics" and isinstance(names := source.note("names"), dict):
+        plain = anatomy.shape(tensor)[1] == 4 + len(names)
+        if plain and any(tensor is output for output in anatomy.graph.outputs):
+            return ["yolov8"]
     if "Sigmoid" not in ops or "Exp" in ops:
         return []
     squares = "Pow" in ops or any(node.op == "Mul" and node.inputs[0] is node.inputs[1] for node in nodes)
     if squares and any(len(anatomy.shape(node.outputs[0])) == 5 for node in nodes):
-        return ["yolov5"] if anatomy.source.note("stride") else ["yolov5", "yolov7"]
+        return ["yolov5"] if source.note("stride") else ["yolov5", "yolov7"]
     if not joins or joins[0].rank != 3:
         return []
     parts = joins[0].node.inputs
@@ -54,7 +59,7 @@ def read(anatomy: Anatomy, tensor: Tensor, protos: list[Tensor], family: str, op
     joins = _joins(anatomy, tensor)
     _, first, second = anatomy.shape(tensor)
     # Without a Concat to go by, the family's habit decides: YOLOv8's columns come first.
-    width = sum(joins[0].widths) if joins else first if lead == 4 else second
+    width = joined_width(anatomy, tensor) or (first if lead == 4 else second)
     planes = first == width and (second != width or lead == 4)
     table = Table((Piece(tensor.name, second if planes else first, width * planes),), width, 0, width)
     task, further = _task(anatomy, protos)
@@ -110,6 +115,11 @@ def _coding(anatomy: Anatomy, tensor: Tensor, table: Table, family: str, task: T
         return Coding(options.boxes[0] == "c", options.boxes in ("yxyx", "cycxhw"))
     corners = family == "yolov8" and task != "obb" and joins and _is_centred(anatomy, joins[0].node.inputs[0]) is False
     return Coding(not corners)
+
+
+def joined_width(anatomy: Anatomy, tensor: Tensor) -> int | None:
+    """How many columns a table has, if a Concat shows it."""
+    return next((sum(join.widths) for join in _joins(anatomy, tensor)), None)
 
 
 def _joins(anatomy: Anatomy, tensor: Tensor) -> list[Join]:

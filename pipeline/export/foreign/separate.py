@@ -10,6 +10,7 @@ from pipeline.errors import PipelineError
 from pipeline.export.foreign.anatomy import RESHAPING, Anatomy
 from pipeline.export.foreign.cut import Suppression
 from pipeline.export.foreign.options import FAMILIES, Options
+from pipeline.export.foreign.rows import joined_width
 from pipeline.export.heads.tables import Coding, Piece, Table, TableHead
 from pipeline.export.sizes import Size
 from pipeline.graph import Tensor, producer
@@ -23,7 +24,8 @@ def tables(anatomy: Anatomy, tensors: list[Tensor], ordered: bool) -> tuple[Tabl
     """Boxes and scores, if these tensors can be that. With `ordered`, boxes are known to come first."""
     sides = [anatomy.sides(tensor) for tensor in tensors]
     if len(tensors) == 1 and len(sides[0]) == 2 and min(sides[0]) > 4:
-        whole = _table(tensors[0], sides[0], max(sides[0]))
+        width = joined_width(anatomy, tensors[0]) or min(sides[0])
+        whole = _table(tensors[0], sides[0], math.prod(sides[0]) // width)
         return whole.part(0, 4), whole.part(4, whole.width)
     if len(tensors) > 2 or any(len(side) == 3 for side in sides):
         return _maps(anatomy, tensors, ordered)
@@ -88,7 +90,7 @@ def _last_op(anatomy: Anatomy, table: Table) -> str:
     return node.op if node else ""
 
 
-def families(anatomy: Anatomy, boxes: Table, scores: Table) -> list[str]:
+def families(anatomy: Anatomy, scores: Table) -> list[str]:
     """The families that build such a pair. "generic" among them means that the structure settles nothing."""
     ops = {node.op for node in anatomy.nodes}
     if anatomy.source.metadata.get("author") == "Ultralytics" and "GridSample" in ops:
@@ -167,8 +169,7 @@ def _coding(
     else:
         coding = _anchored(coding, boxes.rows, family, asked, path, size)
     if coding.anchors is None and not coding.centred and (numbers[:, 2:] < numbers[:, :2]).mean() > 0.25:
-        if family in ("generic", "ssd", "efficientdet"):
-            raise PipelineError(f"the boxes of {path} are not {order}: many end before they start. Try --boxes cxcywh.")
+        raise PipelineError(f"the boxes of {path} are not {order}: many end before they start. Try --boxes cxcywh.")
     shares = small if coding.anchors is None else np.median(abs(coding.anchors)) < _LARGEST_SHARE
     return replace(coding, scale=(size[1], size[0])) if shares else coding
 
@@ -198,7 +199,8 @@ def _anchored(coding: Coding, rows: int, family: str, asked: Options, path: Path
     variances = asked.variances or {"ssd": _SSD_VARIANCES, "efficientdet": (1, 1, 1, 1)}.get(family)
     if not variances:
         raise PipelineError("say what multiplies the offsets: --variances 0.1,0.1,0.2,0.2 (SSD) or --variances 1")
-    return replace(coding, centred=True, anchors=anchors, variances=variances)
+    limit = (size[1], size[0]) if family == "ssd" else None  # as torchvision does
+    return replace(coding, centred=True, anchors=anchors, variances=variances, limit=limit)
 
 
 def _load_anchors(path: Path) -> np.ndarray:

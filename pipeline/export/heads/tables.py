@@ -62,6 +62,7 @@ class Coding:
     anchors: np.ndarray | None = None  # [A,4], in the same order; if given, the numbers are offsets from them
     variances: tuple[float, ...] = (1, 1, 1, 1)
     scale: tuple[int, int] = (1, 1)  # the canvas's width and height, where the numbers are shares of it
+    limit: tuple[int, int] | None = None  # the same, where boxes are clipped to the canvas before NMS
 
     def corners(self, ops: Ops, boxes: Tensor, anchors: Tensor | None) -> Tensor:
         """[B,N,4] as x1, y1, x2, y2 in pixels."""
@@ -78,7 +79,9 @@ class Coding:
             boxes = ops.corners(centre, size)
         if self.y_first:
             boxes = ops("Gather", boxes, [1, 0, 3, 2], axis=2)
-        return boxes if self.scale == (1, 1) else ops("Mul", boxes, np.array(self.scale * 2, np.float32))
+        if self.scale != (1, 1):
+            boxes = ops("Mul", boxes, np.array(self.scale * 2, np.float32))
+        return ops("Min", ops("Relu", boxes), np.array(self.limit * 2, np.float32)) if self.limit else boxes
 
 
 @dataclass

@@ -1,0 +1,218 @@
+"""Recognition of each family from its structure, and refusals where the structure does not settle it."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from pipeline.spec import Canvas, Thresholds
+from tests.export.foreign.graphs import (
+    HEIGHT,
+    V5,
+    V6,
+    V8,
+    V9,
+    WIDTH,
+    Nas,
+    Offsets,
+    Paddle,
+    X,
+    adopted,
+    append,
+    corners,
+    refusal,
+    save,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+PLAIN = ("--channels", "rgb", "--input-range", 1, "--resize", "stretch")
+MEAN, STD = (torch.tensor(values).view(3, 1, 1) for values in ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.onnx"
+
+
+@pytest.mark.parametrize(
+    ("make", "family", "margin"),
+    [
+        (V8, "YOLOv8-style", 0),
+        (lambda: V8(centred=False), "YOLOv8-style", 0),
+        (V9, "YOLOv8-style", 0),
+        (V5, "YOLOv5 or YOLOv7", 0),
+        (V6, "YOLOv6", 0),
+        (Nas, "YOLO-NAS", 4),
+        (lambda: Nas(classes=4), "YOLO-NAS", 4),
+        (lambda: Nas(classes=1), "YOLO-NAS", 4),
+    ],
+)
+@pytest.mark.parametrize("batch", [1, 4])
+def test_a_family_is_recognised_and_its_batch_freed(path, make, family, margin, batch):
+    model = make()
+    _, spec = adopted(save(model, path, batch=batch), model.predict)
+    assert (spec.family, spec.fixed_batch, spec.canvas) == (family, None, Canvas(HEIGHT, WIDTH, margin=margin))
+
+
+@pytest.mark.parametrize("decoded", [False, True])
+def test_yolox_takes_bgr_levels_and_its_slicing_becomes_one_convolution(path, decoded):
+    model = X(decoded)
+    exported, spec = adopted(save(model, path, opset=11), lambda x: model.predict(x.flip(1) * 255))
+    assert (spec.family, spec.canvas.resize) == ("YOLOX", "top-left")
+    assert [node.op_type for node in exported.graph.node if "images" in node.input] == ["Conv"]
+
+
+def test_ultralytics_metadata_settles_a_table_whose_arithmetic_is_unknown(path, capsys):
+    model = V8()
+    save(model, path, function=lambda x: (model(x) / 64).exp().log() * 64)
+    assert "--head yolov8 or" in refusal(capsys, path)
+    metadata = {"author": "Ultralytics", "names": "{0: 'a', 1: 'b', 2: 'c'}"}
+    save(model, path, function=lambda x: (model(x) / 64).exp().log() * 64, metadata=metadata)
+    assert adopted(path, model.predict)[1].names == ("a", "b", "c")
+
+
+def test_a_yolox_head_without_its_stem_is_not_guessed(path, capsys):
+    assert "--head yolox or --head yolov6" in refusal(capsys, save(X(focus=False), path))
+
+
+def test_one_class_needs_the_family_since_yolov7_scores_by_objectness_alone(path, capsys):
+    model = V5(classes=1)
+    assert "--head yolov5 or --head yolov7" in refusal(capsys, save(model, path))
+    adopted(path, lambda x: (corners(model(x)), model(x)[..., 4:5]), "--head", "yolov7")
+    save(model, path, metadata={"stride": "16", "names": "['nut']"})
+    assert adopted(path, model.predict)[1].names == ("nut",)
+
+
+def test_ppyoloe_and_its_successor_differ_only_in_their_input(path, capsys):
+    model = Paddle()
+    save(model, path, torch.rand(1, 3, HEIGHT, WIDTH), torch.ones(1, 2))
+    assert "--head ppyoloe or --head ppyoloe+" in refusal(capsys, path)
+    assert adopted(path, model.predict, "--head", "ppyoloe+")[1].canvas.resize == "stretch"
+    adopted(path, lambda x: model.predict((x - MEAN) / STD), "--head", "ppyoloe")
+
+
+def test_the_plugin_is_cut_off_a_yolo_and_its_thresholds_are_kept(path):
+    model = V5()
+    save(model, path, function=lambda x: ((y := model(x))[..., :4], y[..., 5:] * y[..., 4:5]))
+    limits = {"score_threshold": 0.35, "iou_threshold": 0.45, "max_output_boxes": 20}
+    append(path, "EfficientNMS_TRT", 4, domain="TRT", box_coding=[1], background_class=[-1], **limits)
+    exported, spec = adopted(path, model.predict)
+    assert spec.thresholds == Thresholds(0.35, 0.45, 20)
+    assert [node.op_type for node in exported.graph.node].count("EfficientNMS_TRT") == 1
+    assert adopted(path, model.predict, "--conf", 0.5)[1].thresholds == Thresholds(0.5, 0.45, 20)
+
+
+def test_the_plugins_anchors_activation_and_background_are_honoured(path, capsys):
+    model = Offsets()
+    anchors = model.anchors[None, :, [1, 0, 3, 2]].numpy()
+    save(model, path, function=lambda x: ((y := model(x))[0][..., [1, 0, 3, 2]], y[1]))
+    append(path, "EfficientNMS_TRT", 4, [anchors], box_coding=1, score_activation=1, background_class=1)
+    assert "reads cxcywh or cycxhw" in refusal(capsys, path, *PLAIN, "--boxes", "xyxy")
+
+    def predict(x):
+        boxes, scores = model.predict(x)
+        return boxes, scores * torch.tensor([1, 0, 1])
+
+    _, spec = adopted(path, predict, *PLAIN, "--boxes", "cycxhw", "--names", "cat,dog")
+    assert spec.names == ("cat", "background", "dog")
+
+
+def test_the_plugins_corner_anchors_are_added(path):
+    model = Offsets()
+    anchors = corners(model.anchors)
+    append(save(model, path), "EfficientNMS_TRT", 4, [anchors[None].numpy()], score_activation=1)
+    adopted(path, lambda x: (model(x)[0] + anchors, model(x)[1].sigmoid()), *PLAIN, "--boxes", "xyxy")
+
+
+@pytest.mark.parametrize("make", [V5, Nas])
+def test_classes_survive_an_nms_that_sees_only_the_best_score(path, make):
+    model = make()
+
+    def ahead(x):
+        boxes, scores = model.predict(x)
+        best, classes = scores.max(2)
+        return boxes + (classes * 4096.0).unsqueeze(2), best[:, None]
+
+    append(save(model, path, function=ahead), "NonMaxSuppression", 1, [[10], np.float32([0.5])])
+    _, spec = adopted(path, model.predict)
+    assert (len(spec.names), spec.end_to_end, spec.thresholds.iou) == (3, False, 0.5)
+
+
+def test_a_top_k_without_nms_is_an_end_to_end_head(path):
+    model = V8(centred=False)
+
+    def best(x, count=10):
+        boxes, scores = model.predict(x)
+        top, index = scores.flatten(1).topk(count)
+        return boxes.gather(1, (index // 3)[..., None].expand(-1, -1, 4)), top, index % 3
+
+    def predict(x):
+        boxes, top, classes = best(x, 200)
+        return boxes, nn.functional.one_hot(classes, 3) * top[..., None]
+
+    assert adopted(save(model, path, function=best), predict)[1].end_to_end
+
+
+@pytest.mark.parametrize(
+    ("order", "code"),
+    [
+        ("xyxy", lambda b: b),
+        ("yxyx", lambda b: (b / torch.tensor([WIDTH, HEIGHT] * 2))[..., [1, 0, 3, 2]]),
+        ("cxcywh", lambda b: torch.cat([(b[..., :2] + b[..., 2:]) / 2, b[..., 2:] - b[..., :2]], 2)),
+    ],
+)
+@pytest.mark.parametrize("joined", [False, True])
+def test_any_boxes_and_scores_in_pixels_or_shares(path, order, code, joined):
+    model = Offsets()
+
+    def outputs(x):
+        boxes, scores = model.predict(x)
+        return torch.cat([code(boxes), scores], 2) if joined else (scores.transpose(1, 2), code(boxes))
+
+    adopted(save(model, path, function=outputs), model.predict, *PLAIN, "--boxes", order)
+
+
+def test_each_missing_fact_is_asked_for_by_its_flag(path, capsys):
+    model = Offsets()
+    save(model, path)
+    np.save(anchors := path.with_suffix(".npy"), corners(model.anchors))
+    assert "--head ssd or --head efficientdet or --head generic" in refusal(capsys, path)
+    message = refusal(capsys, path, "--head", "generic")
+    assert all(flag in message for flag in ("--channels", "--input-range", "--resize", "--boxes"))
+    flags = [*PLAIN, "--boxes", "xyxy"]
+    for flag, value in {"--activation": "softmax", "--background": "none", "--anchors": anchors}.items():
+        assert flag in refusal(capsys, path, *flags)
+        flags += [flag, value]
+    assert "--variances" in refusal(capsys, path, *flags)
+    adopted(path, lambda x: (model.predict(x)[0], model(x)[1].softmax(2)), *flags, "--variances", 1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--head", "yolov5"], "built like yolov8"),
+        (["--activation", "sigmoid"], "--activation"),
+        (["--variances", "1"], "--variances"),
+        (["--layout", "nhwc"], "does not fit"),
+        (["--imgsz", "320"], "64x96, built in"),
+        (["--background", "3"], "from 0 to 2"),
+        (["--outputs", "nothing"], "no tensor 'nothing'"),
+        (["--names", "a,b"], "2 names"),
+        (["--resize", "stretch", "--pad", "0"], "no border"),
+        (["--mean", "120", "--input-range", "1"], "contradicts"),
+        (["--std", "1,0,1"], "positive numbers"),
+    ],
+)
+def test_a_flag_that_cannot_be_honoured_is_refused(path, capsys, flags, words):
+    assert words in refusal(capsys, save(V8(), path), *flags)
+
+
+def test_files_that_hold_no_detector_are_named_for_what_they_are(path, capsys):
+    classifier = nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 10))
+    assert "as a classifier does" in refusal(capsys, save(classifier, path))
+    assert "feature maps" in refusal(capsys, save(classifier[0], path))
+    assert "not one batch of images" in refusal(capsys, save(classifier[3], path, torch.rand(1, 4)))
+    assert "three colour channels" in refusal(capsys, save(nn.Conv2d(1, 4, 3), path, torch.rand(1, 1, 8, 8)))
+    model = V5()
+    assert "--grid" in refusal(capsys, save(model, path, function=model.raw))
