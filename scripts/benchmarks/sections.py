@@ -1,0 +1,227 @@
+"""The measurements. Each method returns one section of the report: rates per second, unless a name says otherwise."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+
+from pipeline import Detector
+from pipeline.measure.bench_timing import milliseconds, repeat, spread
+from pipeline.media import decode
+from pipeline.media.writers import record
+from scripts.benchmarks import contestants as c
+from scripts.benchmarks.folders import Folders
+from scripts.benchmarks.models import Models, run
+
+Section = dict[str, Any]
+_PEER_START = "from ultralytics import YOLO; import sys; YOLO(sys.argv[1], task='detect')(sys.argv[2], verbose=False)"
+
+
+@dataclass(frozen=True)
+class Sections:
+    models: Models
+    folders: Folders
+    clip: Path | None
+    rounds: int
+    seconds: float  # after which a contestant's turn ends, if the folder has not
+
+    @property
+    def _out(self) -> Path:
+        return self.folders.work / "results.jsonl"
+
+    @property
+    def _coco(self) -> Path:
+        return self.folders.get("coco", 10_000)
+
+    def folder(self) -> Section:
+        """10,000 JPEGs to JSON Lines."""
+        from scripts.benchmarks.expert import Expert
+
+        ours, plain, *peers = self.models.engines(
+            *(f"yolov8n.{k}" for k in ("fp16", "plain", "peer", "peer8", "peer1"))
+        )
+        expert, paths, sample = Expert(plain), c.files(self._coco), self.folders.get("coco", 384)
+        with Detector(ours) as detector:
+            found = list(map(record, detector.stream(c.files(sample))))
+            same = {"Ultralytics": c.ultralytics_records(peers[0], sample), "expert": expert.stream(c.files(sample))}
+            agreement = {name: c.agreement(found, list(records)) for name, records in same.items()}
+            if min(agreement.values()) < 0.85:
+                raise RuntimeError(f"the contestants do not find the same objects: {agreement}")
+            by_batch = {peer: c.through_ultralytics(peer, self._coco, self.seconds) for peer in peers}
+            best = max(peers, key=by_batch.__getitem__)
+            rates = c.race(
+                self.rounds,
+                cli=partial(c.through_cli, ours, self._coco, self._out),
+                api=partial(c.through_api, detector, paths, self._out, 60),
+                ultralytics=partial(c.through_ultralytics, best, self._coco, 2 * self.seconds),
+                expert=lambda: c.rate(c.written(expert.stream(paths), self._out), 60),
+                engine_alone=c.engine_alone(ours, self._coco, self.seconds / 2),
+                decoder_alone=partial(c.decoder_alone, detector, self._coco, self.seconds / 2),
+            )
+        return {**rates, "agreement": agreement, "ultralytics_by_engine": {p.stem: r for p, r in by_batch.items()}}
+
+    def engines(self) -> Section:
+        """Engines alone at batch 32, NMS included."""
+        names = ["yolov8n.plain", "yolov8n.fp16", "yolov8n.int8", "yolov8s.fp16", "yolov8s.int8"]
+        rigs = [c.engine_alone(path, self._coco, self.seconds / 4) for path in self.models.engines(*names)]
+        return c.race(self.rounds, **dict(zip(names, rigs, strict=True)))
+
+    def latency(self) -> Section:
+        """One array in, boxes on the host."""
+        ours, runtime, peer = self.models.engines("yolov8n.fp16", "yolov8n.runtime", "yolov8n.peer1")
+        arrays = cycle([decode.decode(decode.read(path)) for path in c.files(self._coco)[:64]])
+        with Detector(ours) as plugin, Detector(runtime) as kernel:
+            calls: dict[str, Callable[[], object]] = {
+                "ours_ms": lambda: plugin(next(arrays)),
+                "runtime_tail_ms": lambda: kernel(next(arrays)),
+                "ultralytics_ms": lambda: [r.boxes.data.cpu() for r in c.ultralytics(peer)(next(arrays))],
+            }
+            times: dict[str, list[float]] = {name: [] for name in calls}
+            for name in list(calls) * self.rounds:
+                times[name] += repeat(partial(milliseconds, calls[name]), self.seconds / 2)
+        return {name: spread(values) for name, values in times.items()}
+
+    def startup(self) -> Section:
+        """From the start of a process to its end, for one image."""
+        (ours, peer), photo = self.models.engines("yolov8n.fp16", "yolov8n.peer1"), c.files(self._coco)[0]
+        programs: dict[str, list[object]] = {
+            "help_ms": ["-m", "pipeline", "--help"],
+            "ours_ms": ["-m", "pipeline", "detect", photo, "--model", ours],
+            "ultralytics_ms": ["-c", _PEER_START, peer, photo],
+        }
+        return c.race(self.rounds, **{name: partial(milliseconds, partial(run, *w)) for name, w in programs.items()})
+
+    def cpu(self) -> Section:
+        """ONNX Runtime on all cores."""
+        ours, peer, folder = self.models.onnx("yolov8n.fp16"), self.models.onnx("yolov8n.peer1"), self._coco
+        with Detector(ours) as detector:
+            list(detector.stream(c.files(folder)[:8]))
+            return c.race(
+                self.rounds,
+                api=partial(c.through_api, detector, c.files(folder), self._out, 2 * self.seconds),
+                ultralytics=partial(c.through_ultralytics, peer, folder, 2 * self.seconds),
+            )
+
+    def memory(self) -> Section:
+        """One run over 100,000 files, of which 1% are bad: MiB in use after 10,000 records, and near the end."""
+        folder = self.folders.get("faulty", 100_000)
+        return self._watch(folder, (10_000, 99_000))
+
+    def wide(self) -> Section:
+        """Other inputs, models and options."""
+        from pipeline.runtime import nvjpeg
+
+        cases: dict[str, tuple[str, str, str | None, dict[str, Any]]] = {
+            **{
+                form: (form, "yolov8n.fp16", "yolov8n.peer", {})
+                for form in ("1080p", "12mp", "thumbnail", "png", "progressive", "mixed")
+            },
+            "yolov8s": ("coco", "yolov8s.fp16", "yolov8s.peer", {}),
+            "masks": ("coco", "yolov8n-seg.fp16", "yolov8n-seg.peer", {}),
+            "pose": ("coco", "yolo11n-pose.fp16", "yolo11n-pose.peer", {}),
+            "conf 0.001": ("coco", "yolov8n.runtime", "yolov8n.peer", {"conf": 0.001, "max_det": 300}),
+            "batch 1": ("coco", "yolov8n.fp16", "yolov8n.peer1", {"batch": 1}),
+            "batch 8": ("coco", "yolov8n.fp16", "yolov8n.peer8", {"batch": 8}),
+            "plugin tail": ("coco", "yolov8n.fp16", None, {}),
+            "runtime tail": ("coco", "yolov8n.runtime", None, {}),
+            "int8": ("coco", "yolov8n.int8", None, {}),
+            "aspect": ("coco", "yolov8n.aspect", None, {}),
+            "aspect 1080p": ("1080p", "yolov8n.aspect", None, {}),
+            **{
+                f"{how} decoder {form}": (form, "yolov8n.fp16", None, {"decoder": "cpu" if how == "cpu" else "gpu"})
+                for how in ("cpu", "cuda")
+                for form in ("coco", "1080p")
+            },
+        }
+        self.models.engines(*{name for _, *names, _ in cases.values() for name in names if name})
+        rates: Section = {}
+        for case, (form, ours, peer, options) in cases.items():
+            folder = self.folders.get(form, 10_000)
+            with ExitStack() as stack:
+                if case.startswith("cuda"):  # as on a GPU without the hardware decoder
+                    stack.enter_context(patch.object(nvjpeg, "HARDWARE", nvjpeg.CUDA))
+                detector = stack.enter_context(Detector(self.models.engine(ours), **options))
+                c.through_api(detector, c.files(folder), self._out, self.seconds / 3)
+                rates[case] = {"ours": c.through_api(detector, c.files(folder), self._out, self.seconds)}
+            if peer:
+                rates[case]["ultralytics"] = c.through_ultralytics(
+                    self.models.engine(peer), folder, self.seconds, **options
+                )
+        return rates
+
+    def extras(self) -> Section:
+        """Arrays in place of files, and drawing."""
+        import torch
+
+        ours, peer = self.models.engines("yolov8n.fp16", "yolov8n.peer")
+        arrays = [decode.decode(decode.read(path)) for path in c.files(self._coco)[:64]]
+        rates, work = {}, self.folders.work
+        with Detector(ours) as detector:
+            forms: dict[str, list[Any]] = {
+                "host arrays": arrays,
+                "GPU arrays": [torch.from_numpy(a).cuda() for a in arrays],
+            }
+            for name, images in forms.items():
+                list(detector.stream(images * 8))
+                rates[name] = {"ours": c.through_api(detector, images * 1000, self._out, self.seconds)}
+        rates["draw"] = {
+            "ours": c.through_cli(ours, self.folders.get("coco", 3200), self._out, "--draw", work / "drawn"),
+            "ultralytics": c.through_ultralytics(peer, self._coco, self.seconds, save=True, project=work / "theirs"),
+        }
+        return rates
+
+    def video(self) -> Section:
+        """One clip, and eight at once."""
+        from scripts.benchmarks.video import decoder_alone, loop
+
+        assert self.clip, "this section needs --clip"
+        ours, peer = self.models.engines("yolov8n.fp16", "yolov8n.peer")
+        clip = loop(self.clip, 4, self.folders.work / "clip.mp4")
+        with Detector(ours) as detector:
+            list(islice(detector.stream([clip] * 8), 256))
+            return c.race(
+                1,
+                one=partial(c.through_api, detector, [clip], self._out, 60),
+                one_decoder_alone=partial(decoder_alone, [clip]),
+                one_ultralytics=partial(c.through_ultralytics, peer, clip, self.seconds),
+                eight=partial(c.through_api, detector, [clip] * 8, self._out, 60),
+                eight_decoders_alone=partial(decoder_alone, [clip] * 8),
+            )
+
+    def hour(self) -> Section:
+        """MiB in use early and late in an hour of the clip."""
+        import av
+
+        from scripts.benchmarks.video import loop
+
+        assert self.clip, "this section needs --clip"
+        with av.open(str(self.clip)) as container:
+            times, frames = -(-3600 * av.time_base // (container.duration or 1)), container.streams.video[0].frames
+        return self._watch(
+            loop(self.clip, times, self.folders.work / "hour.mp4"), (frames * times // 10, frames * times - 500)
+        )
+
+    def _watch(self, source: Path, marks: tuple[int, ...]) -> Section:
+        import psutil
+
+        from pipeline.runtime.cuda import Gpu
+
+        gpu, levels, count = Gpu(), {}, 0
+        free, start = gpu.memory()[0], time.perf_counter()
+        words = [sys.executable, "-m", "pipeline", "detect", source, "--model", self.models.engine("yolov8n.fp16")]
+        with subprocess.Popen(list(map(str, words)), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as job:
+            assert job.stdout
+            for count, _ in enumerate(job.stdout, 1):
+                if count in marks:
+                    used = np.array([psutil.Process(job.pid).memory_info().rss, free - gpu.memory()[0]]) / 2**20
+                    levels[f"after {count}"] = {"host_mib": float(used[0]), "gpu_mib": float(used[1])}
+        return {**levels, "records": count, "exit": job.returncode, "seconds": time.perf_counter() - start}
