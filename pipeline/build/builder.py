@@ -35,7 +35,10 @@ class Settings:
 
 
 def prepare(model: onnx.ModelProto, spec: Spec | None, profile: Profile, settings: Settings) -> tuple[Any, Any, Any]:
-    """TensorRT's builder, network and configuration for a graph: with `spec`, one that ends at the candidates."""
+    """TensorRT's builder, network (with its parser, which owns the weights) and configuration.
+
+    With a `spec`, the graph must end at the candidates.
+    """
     api, half = trt.api(), settings.precision != "fp32"
     builder = api.Builder(trt.logger())
     network, config = trt.new_network(builder), trt.new_config(builder)
@@ -46,7 +49,10 @@ def prepare(model: onnx.ModelProto, spec: Spec | None, profile: Profile, setting
         model = attach_tail(model, spec, flag_overflow=True)
     parser = api.OnnxParser(network, trt.logger())
     if not parser.parse(model.SerializeToString()):
-        reason = "; ".join(" ".join(parser.get_error(i).desc().split()) for i in range(parser.num_errors))
+        first, nodes = parser.get_error(0), model.graph.node
+        where = f"{nodes[first.node()].op_type}: " if 0 <= first.node() < len(nodes) else ""
+        reason = where + " ".join(first.desc().split())
+        trt.complaint()  # the log only repeats it
         raise PipelineError(
             f"TensorRT {api.__version__} cannot read this graph ({reason}). If an operator comes from a plugin, load "
             "that with --plugin; else try a newer TensorRT, or run the ONNX file on the CPU."

@@ -43,14 +43,14 @@ def run(args: argparse.Namespace) -> int:
     from pipeline.runtime.engine import open_gpu
     from pipeline.runtime.models import ENGINE_SUFFIXES, is_engine
     from pipeline.shapes import parse_shapes, profile_for
-    from pipeline.spec import Origin
+    from pipeline.spec import Origin, Precision
 
     source = model_for("build", args.model)
     if is_engine(source):
         raise PipelineError(f"{source} is an engine already. Give the ONNX file that it was built from.")
     model, spec = onnxfile.load(source)
     origin, quantized = Origin(source.name, sha256(source)), is_quantized(model)
-    precision = args.precision or ("int8" if quantized else "fp16")
+    precision: Precision = args.precision or ("int8" if quantized else "fp16")
     calibrate = precision == "int8" and not quantized
     if quantized and precision != "int8":
         raise PipelineError(f"{source} has Q/DQ nodes, so it builds as INT8. For --{precision}, give the float model.")

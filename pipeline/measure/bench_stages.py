@@ -47,7 +47,7 @@ def bench_stages(detector: Detector, paths: Sequence[str], seconds: float) -> di
         for _ in range(2):  # the first round warms up
             spent.clear()
             for first in range(0, len(sample), detector.batch):
-                files = clock("read", partial(list, map(read, sample[first : first + detector.batch])))
+                files: list[bytes] = clock("read", partial(list, map(read, sample[first : first + detector.batch])))
                 clock("write", partial(write, step(detector, backend, files, clock)))
 
         start, done = time.perf_counter(), 0

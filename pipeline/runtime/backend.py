@@ -16,9 +16,11 @@ Pixels = TypeVar("Pixels")
 
 class Backend(Protocol):
     name: str
-    gpu: "Gpu | None"
     batch: int  # images that the model takes at once
     workers: int  # calls to `run` that keep the hardware busy when they are made side by side
+
+    @property
+    def gpu(self) -> "Gpu | None": ...
 
     def run(self, items: list[Any], alone: bool) -> list[Detections | ImageError]:
         """A result for each item. Thread-safe; `alone` says that no other call is expected meanwhile."""

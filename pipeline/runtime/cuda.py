@@ -95,7 +95,7 @@ class Mirror(Buffer):
         with gpu.current():
             self._address = int(call(driver.cuMemHostAlloc, max(size, 1), 0))
         gpu.own(self, driver.cuMemFreeHost, self._address)
-        self.host = np.frombuffer((ctypes.c_uint8 * size).from_address(self._address), np.uint8)
+        self.host = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self._address))
 
     def upload(self, stream: "Stream", size: int) -> None:
         call(driver.cuMemcpyHtoDAsync, self.pointer, self._address, size, stream.handle)

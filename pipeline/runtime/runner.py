@@ -34,6 +34,9 @@ class Runner:
         self._nms = Nms(gpu, self.stream, spec, request) if specs.BOXES in engine.outputs else None
         self._tracer = MaskTracer(gpu) if spec.task == "segment" else None
         self._block: Mirror | None = None
+        self.shape: Shape = ()
+        self._seen = False
+        self._replay: Callable[[], None] | None = None
         self._capturable = spec.tail != "onnx"  # NonMaxSuppression has shapes that depend on the data
 
         largest = (batch, 3, spec.canvas.height, spec.canvas.width)
@@ -100,10 +103,9 @@ class Runner:
         self.enqueue_inference()
 
     def _reshape(self, shape: Shape) -> None:
-        if shape == getattr(self, "shape", None):
+        if shape == self.shape:
             return
-        self.shape, self._seen = shape, False
-        self._replay: Callable[[], None] | None = None
+        self.shape, self._seen, self._replay = shape, False, None
         self.context.reshape(specs.INPUT, shape)
         outputs = self._engine.outputs
         names = () if self._nms else specs.DETECTIONS if len(outputs) > 1 else tuple(outputs)

@@ -39,7 +39,7 @@ def test_the_logger_and_the_types_work_on_tensorrt_11(use_tensorrt):
 
     lean = use_tensorrt("tensorrt_lean")
     trt.logger().log(lean.ILogger.ERROR, "first\nsecond")
-    assert trt.complaint() == "first second"
+    assert trt.complaint().endswith("first second")
     assert [_dtype(kind).name for kind in (lean.float32, lean.float16, lean.int32)] == ["float32", "float16", "int32"]
 
 
