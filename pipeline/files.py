@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from pipeline.errors import PipelineError
+
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
@@ -38,6 +40,12 @@ def sha256(path: Path) -> str:
         while block := file.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(64).startswith(b"version https://git-lfs"):
+            raise PipelineError(f"{path} is a Git LFS pointer, not the model. Fetch that with: git lfs pull")
 
 
 def cache_dir() -> Path:

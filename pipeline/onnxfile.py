@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 
 from pipeline import spec as specs
 from pipeline.errors import PipelineError, command
-from pipeline.files import write_atomic
+from pipeline.files import refuse_lfs_pointer, write_atomic
 from pipeline.spec import Spec
 
 # The one-element initializer that holds K, so that K can be changed in a finished graph.
@@ -17,6 +17,7 @@ CANDIDATE_COUNT = "cand_count"
 
 def load(path: Path) -> tuple[onnx.ModelProto, Spec | None]:
     """A model and, if `export` made it, its description."""
+    refuse_lfs_pointer(path)
     try:
         model = onnx.load(path, format="protobuf")
     except (DecodeError, onnx.checker.ValidationError) as error:

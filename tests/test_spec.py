@@ -62,6 +62,13 @@ def test_a_truncated_onnx_file_gives_one_message(exported, tmp_path, keep):
         Detector(tmp_path / "cut.onnx")
 
 
+@pytest.mark.parametrize("name", ["model.onnx", "model.engine"])
+def test_a_git_lfs_pointer_is_named(tmp_path, name):
+    (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n")
+    with pytest.raises(PipelineError, match="git lfs pull"):
+        Detector(tmp_path / name)
+
+
 def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path):
     (target := tmp_path / "model.onnx").write_text("old")
     with suppress(KeyboardInterrupt), atomic(target) as draft:

@@ -8,6 +8,7 @@ from typing import Any
 
 from pipeline import spec as specs
 from pipeline.errors import PipelineError, command
+from pipeline.files import refuse_lfs_pointer
 from pipeline.spec import Sidecar, Spec, sidecar_path
 
 ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
@@ -42,6 +43,7 @@ class EngineFile:
 
     @classmethod
     def read(cls, path: Path) -> "EngineFile":
+        refuse_lfs_pointer(path)
         data = path.read_bytes()
         if sidecar_path(path).exists():
             file = cls(path, data, sidecar := read_sidecar(path), None)

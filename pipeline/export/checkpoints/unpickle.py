@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from pipeline.errors import PipelineError
+from pipeline.files import refuse_lfs_pointer
 
 EXPORT_IT_YOURSELF = "Export it to ONNX with the code that trained it, and give that file to this command."
 
@@ -84,10 +85,9 @@ def _refusal(path: Path, names: list[str]) -> PipelineError:
 
 
 def _check_container(path: Path) -> None:
+    refuse_lfs_pointer(path)
     with path.open("rb") as file:
         start = file.read(64)
-    if start.startswith(b"version https://git-lfs"):
-        raise PipelineError(f"{path} is a Git LFS pointer, not the weights. Fetch them with: git lfs pull")
     if start.startswith(b"\x80"):
         raise PipelineError(
             f"{path} is a plain pickle or from PyTorch before 1.6, and cannot be opened without running its code. "
