@@ -36,7 +36,7 @@ def write_repository(model_path: Path, directory: Path) -> Path:
     if spec:  # of any other graph, Triton reads the tensors from the plan
         lines += _interface(spec, batch, platform)
         if spec.tail == "runtime":
-            log.warning("%s ends at the candidates: Triton's clients must apply the thresholds and NMS", model_path)
+            log.warning("warning: %s ends at the candidates, so clients must apply the thresholds and NMS", model_path)
     body = "\n".join(lines) + "\n"
     write_atomic(folder / "config.pbtxt", (_stamp(body) + "\n" + body).encode())
     write_atomic(folder / "1" / FILES[platform], content)

@@ -4,6 +4,8 @@ import argparse
 import os
 from pathlib import Path
 
+from pipeline.cli.arguments import class_list, positive
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -21,15 +23,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--iou", type=float, metavar="T", help="the overlap above which the lesser of two boxes is dropped")
     add("--max-det", type=int, metavar="N", help="the most objects per image")
     add("--agnostic", action=argparse.BooleanOptionalAction, help="let boxes of different classes suppress each other")
-    add("--classes", type=_words, metavar="A,B", help="names or numbers, such as person,car")
+    add("--classes", type=class_list, metavar="A,B", help="names or numbers, such as person,car")
 
     add = parser.add_argument_group("input").add_argument
-    add("--stride", type=_count, default=1, metavar="N", help="use every Nth frame of a video")
+    add("--stride", type=positive, default=1, metavar="N", help="use every Nth frame of a video")
     add("--bit-depth", type=int, choices=range(8, 17), metavar="BITS", help="the bits in use in 16-bit images")
 
     add = parser.add_argument_group("hardware").add_argument
     add("--device", type=_device, default="auto", help="auto, cpu, a GPU's number, several (0,1) or all")
-    add("--batch", type=_count, metavar="N", help="images per batch (default: as many as the engine takes)")
+    add("--batch", type=positive, metavar="N", help="images per batch (default: as many as the engine takes)")
     add("--decoder", choices=("auto", "gpu", "cpu"), default="auto", help="where JPEGs and video are decoded")
     add("--ray", metavar="ADDRESS", help="run on this Ray cluster")
 
@@ -39,19 +41,6 @@ def run(args: argparse.Namespace) -> int:
     from pipeline.cli.detect_job import Job
 
     return Job(args).run()
-
-
-def _words(text: str) -> list[str]:
-    words = [word.strip() for word in text.split(",") if word.strip()]
-    if not words:
-        raise argparse.ArgumentTypeError("name at least one class")
-    return words
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1")
-    return int(text)
 
 
 def _device(text: str) -> str | int | list[int]:

@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pipeline.cli.detect_report import Report, counted
+from pipeline.cli.detect_report import Report
 from pipeline.cli.discover import model_for
 from pipeline.errors import PipelineError, command
 from pipeline.files import sha256
@@ -22,9 +22,10 @@ from pipeline.media import writers_output as formats
 from pipeline.media.video import is_live, is_video, public_name
 from pipeline.results import Failure, Result
 from pipeline.runtime.detector import Detector
-from pipeline.runtime.models import CHECKPOINT_SUFFIXES, ENGINE_SUFFIXES, describe
+from pipeline.runtime.models import CHECKPOINT_SUFFIXES, ENGINE_SUFFIXES, describe, is_engine, read_sidecar
 from pipeline.runtime.request import thresholds_for, wanted_classes
 from pipeline.spec import MAX_CANDIDATES, Spec, sidecar_path
+from pipeline.text import counted
 
 log = logging.getLogger("pipeline")
 _THRESHOLDS = ("conf", "iou", "max_det", "agnostic")
@@ -63,6 +64,8 @@ class Job:
             causes = [entry.error for entry in self.listing.inputs if isinstance(entry, Failure)]
             cause = causes[0] if causes else "no such file or folder" if self.paths else "Name another folder"
             raise PipelineError(f"found no image or video in {named}: {cause}")
+        if args.stride > 1 and not (self.videos or self.remote):
+            raise PipelineError("--stride skips frames of a video, and the sources hold none. Leave it out.")
 
     def _check_output(self) -> None:
         out = self.out
@@ -71,6 +74,8 @@ class Job:
                 raise PipelineError("--format yolo writes a file per image. Name a folder for them with --out.")
         elif out and out.is_dir():
             raise PipelineError(f"--out {out} is a folder. Name a file, such as {out / f'results.{self.format}'}.")
+        elif out and self.args.draw and self.args.draw.resolve().is_relative_to(out.resolve()):
+            raise PipelineError(f"--out takes a file, and --draw needs {out} as a folder. Give them different names.")
         elif out and formats.is_regular(out):
             read = [sidecar_path(self.model), *(Path(path) for path in self.paths if path.endswith(out.name))]
             if out.name.lower().endswith(_NEVER_RESULTS) or is_video(out.name):
@@ -111,7 +116,9 @@ class Job:
                 output.begin(self._writer(spec), shield_stdout=bool(self.videos) or self.spread)
 
             total = None if self.videos or self.remote else len(inputs)
-            with Report(total, show, not show and (self.format != "coco" or self._errors is not None)) as report:
+            recorded = not show and (self.format != "coco" or self._errors is not None)
+            bar = show or self.out is not None or not sys.stdout.isatty()  # it would run into records on the terminal
+            with Report(total, show, recorded, bar) as report:
                 for result in results:
                     if not show:
                         output.write(result)
@@ -170,7 +177,7 @@ class Job:
         return formats.Csv(spec) if self.format == "csv" else formats.JsonLines()
 
     def _conclude(self, report: Report, spec: Spec, failed_before: int, show: bool) -> int:
-        if places := [str(place) for place in (self.out, self.args.draw) if place]:
+        if places := dict.fromkeys(str(place) for place in (self.out, self.args.draw) if place):
             log.info("Wrote %s", " and ".join(places))
         if report.truncated:
             log.warning(
@@ -187,10 +194,14 @@ class Job:
         return 1 if failed else 0
 
     def _more_room(self, spec: Spec) -> str:
-        if spec.tail == "runtime" and spec.candidates >= min(spec.anchors, MAX_CANDIDATES):
+        crowded_out = spec.tail != "runtime" and self.args.classes  # other classes may have filled a baked list
+        if not crowded_out and spec.candidates >= min(spec.anchors, MAX_CANDIDATES):
             return "Raise --conf, or cut crowded images into tiles."
         words = ["--nms", "runtime", "--max-det", min(MAX_CANDIDATES, 4 * spec.thresholds.max_det)]
-        return f"Raise --conf, or make room: {command('export', self.model.with_name(spec.origin.name), *words)}"
+        # The exported graph keeps the size and names that it was given; its checkpoint would need them again.
+        built = is_engine(self.model) and sidecar_path(self.model).exists()
+        graph = self.model.with_name(read_sidecar(self.model).origin.name if built else self.model.name)
+        return f"Raise --conf, or make room: {command('export', graph.with_suffix('.onnx'), *words)}"
 
 
 def _is_remote(source: str) -> bool:

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from pipeline.results import Failure, Result
+from pipeline.text import counted, printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -17,15 +18,6 @@ _LINES = 50  # of findings, or of failures that have a record elsewhere, before 
 _TICK = 0.2  # seconds
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def _printable(text: str) -> str:
-    """File and class names must not drive the terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
 def _listed(classes: Counter[str]) -> str:
     return ", ".join(f"{number:,} {name}" for name, number in classes.most_common()) or "nothing"
 
@@ -33,16 +25,17 @@ def _listed(classes: Counter[str]) -> str:
 class Report:
     """`show` prints findings, for when they are written nowhere. `total` is None where it is not known."""
 
-    def __init__(self, total: int | None, show: bool, failures_recorded: bool) -> None:
+    def __init__(self, total: int | None, show: bool, failures_recorded: bool, bar: bool) -> None:
         self.images = self.frames = self.objects = self.failed = self.truncated = 0
         self._total, self._show, self._failures_recorded = total, show, failures_recorded
+        self._with_bar = bar
         self._classes: Counter[str] = Counter()
         self._display = ExitStack()
         self._bar: Progress | None = None
         self._start, self._due = time.perf_counter(), 0.0
 
     def __enter__(self) -> "Report":
-        if sys.stderr.isatty():
+        if self._with_bar and sys.stderr.isatty():
             from rich import progress
             from rich.console import Console
 
@@ -67,7 +60,7 @@ class Report:
         if isinstance(result, Failure):
             self.failed += 1
             if self.failed <= _LINES or not self._failures_recorded:
-                log.warning("%s", _printable(f"{result.source}: {result.error}"))
+                log.warning("%s", printable(f"{result.source}: {result.error}"))
         else:
             self.images += result.frame is None
             self.frames += result.frame is not None
@@ -78,7 +71,7 @@ class Report:
                 self._classes += classes
                 if self.images + self.frames <= _LINES or tick:
                     moment = "" if result.frame is None else f" at {result.time:.2f} s"
-                    print(_printable(f"{result.source}{moment}: {_listed(classes)}"))
+                    print(printable(f"{result.source}{moment}: {_listed(classes)}"))
         if tick:
             self._due = now + _TICK
             if self._bar:
@@ -88,7 +81,7 @@ class Report:
     def summarise(self, backend: str | None, passed_over: Counter[str]) -> None:
         """Without a back end the job ran on Ray, whose workers start while the clock runs."""
         if self._show:
-            print(_printable(f"In all: {_listed(self._classes)}"))
+            print(printable(f"In all: {_listed(self._classes)}"))
         seen = [counted(self.images, "image")] * (self.images > 0 or not self.frames)
         seen += [counted(self.frames, "frame")] * (self.frames > 0)
         rate = f"{(self.images + self.frames) / self._seconds:,.1f} {'frames' if self.frames else 'images'}/s"

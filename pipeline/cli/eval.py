@@ -6,8 +6,10 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from pipeline.cli.arguments import check_writable, class_list, positive
 from pipeline.errors import PipelineError, command
 from pipeline.files import write_atomic
+from pipeline.text import counted, printable
 
 log = logging.getLogger("pipeline")
 
@@ -19,15 +21,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--data", type=Path, required=True, metavar="FILE", help="COCO JSON, or a YOLO dataset's data.yaml")
     add("--images", type=Path, metavar="DIR", help="the images' folder (default: where the dataset has them)")
     add("--split", metavar="NAME", help="the split of a data.yaml (default: val)")
-    add("--classes", metavar="A,B", help="score only these classes of the dataset")
+    add("--classes", type=class_list, metavar="A,B", help="score only these classes of the dataset")
     add("--by-order", action="store_true", help="match the model's classes to the dataset's by position, not by name")
     add("--json", action="store_true", help="print JSON instead of tables")
     add("--out", **several, help="write the detections as COCO results JSON, one file for each model")
-    add("--conf", type=float, help="lowest score (default: 0.001, or what an engine has baked in)")
-    add("--iou", type=float, help="overlap above which NMS drops a box (default: the model's)")
-    add("--max-det", type=int, help="most detections in an image (default: 300, or what an engine has baked in)")
+    add("--conf", type=float, metavar="C", help="lowest score (default: 0.001, or what an engine has baked in)")
+    add("--iou", type=float, metavar="T", help="overlap above which NMS drops a box (default: the model's)")
+    add("--max-det", type=int, metavar="N", help="most detections in an image (default: 300, or an engine's limit)")
     add("--device", default="auto", metavar="auto|cpu|N", help="where to run")
-    add("--batch", type=int, help="images in a batch")
+    add("--batch", type=positive, metavar="N", help="images per batch (default: as many as the engine takes)")
     add("--decoder", choices=("auto", "gpu", "cpu"), default="auto", help="where JPEG files are decoded")
 
 
@@ -41,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     if args.out:
         _check_outputs(args, models)
     dataset = read_dataset(args.data, args.images, args.split)
-    categories = choose_categories(dataset, None if args.classes is None else args.classes.split(","))
+    categories = choose_categories(dataset, args.classes)
     trials = [Trial(model, dataset, categories, args.by_order) for model in models]
     log.info("%s: %d labels, for images in %s", args.data, len(dataset.labels()), dataset.samples[0].path.parent)
 
@@ -56,11 +58,11 @@ def run(args: argparse.Namespace) -> int:
         if done.commands:
             done.commands.append(command("eval", "--model", trial.model.with_suffix(".eval.engine"), *_dataset(args)))
         for failure in done.failures[:10]:
-            log.warning("%s: %s", failure.source, failure.error)
+            log.warning("%s", printable(f"{failure.source}: {failure.error}"))
         if done.failures:
-            log.warning("%d of %d images failed and are left out", len(done.failures), len(dataset.samples))
+            log.warning("%d of %s failed and are left out", len(done.failures), counted(len(dataset.samples), "image"))
         if args.json and not done.comparable:
-            log.warning("%s", report.caveat(done))
+            log.warning("warning: %s", report.caveat(done))
 
     if args.json:
         print(json.dumps(report.as_json(evaluations), indent=1))
@@ -75,6 +77,7 @@ def _check_outputs(args: argparse.Namespace, models: list[Path]) -> None:
     for out in args.out:
         if out.is_dir() or out.suffix.lower() != ".json":
             raise PipelineError(f"--out {out} must be a .json file, such as results.json.")
+        check_writable(out, "--out")
         # Results are a list. Datasets and the files beside engines are objects, and must survive a slip.
         if out.is_file():
             with out.open("rb") as file:
@@ -84,6 +87,7 @@ def _check_outputs(args: argparse.Namespace, models: list[Path]) -> None:
 
 def _dataset(args: argparse.Namespace) -> list[str]:
     """The options that say what is scored."""
-    given = {f"--{name}": getattr(args, name) for name in ("data", "images", "split", "classes")}
+    given = {f"--{name}": getattr(args, name) for name in ("data", "images", "split")}
+    given["--classes"] = args.classes and ",".join(args.classes)
     words = [str(word) for pair in given.items() if pair[1] is not None for word in pair]
     return words + ["--by-order"] * args.by_order

@@ -5,10 +5,12 @@ import logging
 from pathlib import Path
 
 from pipeline.cli import foreign_flags
+from pipeline.cli.arguments import check_writable
 from pipeline.errors import PipelineError, command
 from pipeline.export.foreign.options import flag
 from pipeline.export.names import read_names
 from pipeline.export.sizes import parse_size
+from pipeline.text import counted
 
 log = logging.getLogger("pipeline")
 
@@ -19,8 +21,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", type=Path, metavar="OUT.onnx", help="default: beside the input")
     add("--imgsz", metavar="SIZE", help="640, or height x width: 384x640 (default: as trained, else 640)")
     add("--aspect", action="store_true", help="also take smaller canvases, for pictures that are not square")
-    add("--conf", "--conf-thres", type=float, help="keep scores above this (default: 0.25)")
-    add("--iou", "--iou-thres", type=float, help="suppress boxes that overlap more than this (default: 0.65)")
+    add("--conf", "--conf-thres", type=float, metavar="C", help="keep scores above this (default: 0.25)")
+    add(
+        "--iou",
+        "--iou-thres",
+        type=float,
+        metavar="T",
+        help="suppress boxes that overlap more than this (default: 0.65)",
+    )
     add("--max-det", "--topk-all", type=int, metavar="N", help="most detections in an image (default: 100)")
     add("--agnostic", action="store_true", default=None, help="let boxes of different classes suppress each other")
     add(
@@ -64,8 +72,11 @@ def run(args: argparse.Namespace) -> int:
     )
     source = locate(model_for("export", args.model or args.weights), WEIGHTS)
     target = output_path(source, args.output)
+    check_writable(target, "-o")
+    if args.triton:
+        check_writable(args.triton / target.stem, "--triton")
     spec = convert(source, target, request)
-    classes = "1 class" if len(spec.names) == 1 else f"{len(spec.names)} classes"
+    classes = counted(len(spec.names), "class")
     tail = "needs no NMS" if spec.end_to_end else f"--nms {spec.tail}"
     facts = [spec.family, spec.task, classes, f"{spec.canvas.height}x{spec.canvas.width}", tail]
     log.info("Wrote %s: %s", target, ", ".join(facts))

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-import yaml
-
 from pipeline.errors import PipelineError
+from pipeline.text import counted, read_text, read_yaml
 
 _YAML = (".yaml", ".yml", ".json")
 
@@ -15,13 +14,9 @@ def read_names(given: str) -> tuple[str, ...]:
     path = Path(given)
     if path.suffix.lower() not in (*_YAML, ".txt", ".names") and ("," in given or not path.is_file()):
         return as_names([name.strip() for name in given.split(",")], "--names")
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        if path.suffix.lower() not in _YAML:
-            return as_names([line.strip() for line in text.rstrip().splitlines()], path)
-        content = yaml.load(text, yaml.BaseLoader)  # leaves all values text: a class may be called "no" or "010"
-    except (UnicodeDecodeError, yaml.YAMLError) as error:
-        raise PipelineError(f"cannot read names from {path} ({error}). Save it as UTF-8 text or YAML.") from error
+    if path.suffix.lower() not in _YAML:
+        return as_names([line.strip() for line in read_text(path).rstrip().splitlines()], path)
+    content = read_yaml(path)
     return as_names(content.get("names", content) if isinstance(content, dict) else content, path)
 
 
@@ -42,5 +37,8 @@ def numbered(count: int) -> tuple[str, ...]:
 
 def fitting(names: tuple[str, ...], count: int) -> tuple[str, ...]:
     if len(names) != count:
-        raise PipelineError(f"--names gives {len(names)} names, but the model has {count} classes")
+        raise PipelineError(
+            f"--names gives {counted(len(names), 'name')}, but the model has {counted(count, 'class')}. "
+            "Give one for each: a list such as cat,dog, or a file that exists."
+        )
     return names

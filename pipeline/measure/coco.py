@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import PipelineError
-from pipeline.measure.dataset import Dataset, Label, Sample, read_text
+from pipeline.measure.dataset import Dataset, Label, Sample
+from pipeline.text import read_text
 
 
 def read_coco(path: Path, images: Path | None = None) -> Dataset:

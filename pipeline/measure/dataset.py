@@ -43,13 +43,6 @@ class Dataset:
         return [label for sample in self.samples for label in sample.labels]
 
 
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise PipelineError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
-
-
 def polygon_area(points: np.ndarray) -> float:
     x, y = np.reshape(points, (-1, 2)).T
     return float(abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from pipeline.media.writers import coco_entries
 from pipeline.results import Failure, Result
 from pipeline.runtime.detector import Detector
 from pipeline.runtime.models import describe, is_engine, read_sidecar
-from pipeline.spec import Spec, Thresholds, sidecar_path
+from pipeline.spec import Thresholds, sidecar_path
 
 log = logging.getLogger("pipeline")
 
@@ -84,7 +84,7 @@ class Trial:
             raise PipelineError(f"no labelled image of {self.dataset.path} can be used. {first.source}: {first.error}")
         scores = {kind: score(self.dataset, self.categories, seen, kind, self.points) for kind in self.kinds}
         rebuild = baked and not _comparable(baked) and sidecar_path(self.model).exists()
-        commands = rebuild_commands(self.model, self.spec) if rebuild else []
+        commands = rebuild_commands(self.model) if rebuild else []
         return Evaluation(self.model, backend, thresholds, scores, seen, failures, commands)
 
     def _collect(self, results: Iterable[Result]) -> tuple[list[Seen], list[Failure]]:
@@ -108,16 +108,18 @@ class Trial:
     def _kinds(self) -> Sequence[str]:
         labels = [label for label in self.dataset.labels() if label.category in self.categories and not label.crowd]
         if self.spec.task == "obb":
-            log.warning("%s finds rotated boxes; the upright boxes that enclose them are scored", self.model)
+            log.warning("warning: %s finds rotated boxes; the upright boxes that enclose them are scored", self.model)
         if self.spec.task not in ("segment", "pose"):
             return ["boxes"]
         kind = "masks" if self.spec.task == "segment" else "keypoints"
         lacking = sum(not (label.outline if kind == "masks" else label.keypoints) for label in labels)
         if lacking == len(labels):
-            log.warning("%s has no %s, so only the boxes of %s are scored", self.dataset.path, kind, self.model)
+            log.warning(
+                "warning: %s has no %s, so only the boxes of %s are scored", self.dataset.path, kind, self.model
+            )
             return ["boxes"]
         if lacking:
-            log.warning("%d of %d labels have no %s, and count only as boxes", lacking, len(labels), kind)
+            log.warning("warning: %d of %d labels have no %s, and count only as boxes", lacking, len(labels), kind)
         others = {len(label.keypoints) // 3 for label in labels if label.keypoints} - {self.points}
         if kind == "keypoints" and others:
             raise PipelineError(
@@ -127,16 +129,16 @@ class Trial:
         return ["boxes", kind]
 
 
-def rebuild_commands(engine: Path, spec: Spec) -> list[str]:
-    """The commands that make an engine like this one, but with the thresholds of published figures."""
-    sidecar, limits = read_sidecar(engine), replace(spec.thresholds, conf=CONF, max_det=MAX_DET)
+def rebuild_commands(engine: Path) -> list[str]:
+    """The commands that make an engine like this one, but with the thresholds of published figures.
+
+    They start from its ONNX file, which keeps the size, names and everything else that the first export was told.
+    """
+    sidecar = read_sidecar(engine)
     graph, new = engine.with_suffix(".eval.onnx"), engine.with_suffix(".eval.engine")
-    flags = ["--imgsz", f"{spec.canvas.height}x{spec.canvas.width}", "--nms", spec.tail]
-    flags += ["--conf", str(limits.conf), "--iou", str(limits.iou), "--max-det", str(limits.max_det)]
-    flags += ["--agnostic"] * limits.agnostic
     settings = (f"--{sidecar.precision}", "--batch", sidecar.batch, "--opt-level", sidecar.opt_level)
     return [
-        command("export", engine.with_name(spec.origin.name), *flags, "-o", graph),
+        command("export", engine.with_name(sidecar.origin.name), "--conf", CONF, "--max-det", MAX_DET, "-o", graph),
         command("build", graph, *settings, "-o", new),
     ]
 

@@ -6,11 +6,12 @@ Detections refer to the upright image. Some labelling tools ignore EXIF rotation
 from dataclasses import replace
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
 
 from pipeline import rle
 from pipeline.errors import ImageError
 from pipeline.measure.dataset import Sample
+from pipeline.media.decode_formats import pillow_orientation
 from pipeline.results import Detections
 
 
@@ -39,7 +40,7 @@ def in_frame_of(sample: Sample, found: Detections) -> Detections:
 def _orientation(sample: Sample) -> int:
     try:
         with Image.open(sample.path) as image:
-            return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+            return pillow_orientation(image)
     except (OSError, ValueError, Image.DecompressionBombError):
         return 1
 

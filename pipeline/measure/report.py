@@ -1,6 +1,5 @@
 """Evaluations as tables for people and as JSON for programs."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -10,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from pipeline.measure.evaluate import CONF, MAX_DET, Evaluation
+from pipeline.text import printable
 
 FORMAT = 1
 
@@ -35,13 +35,13 @@ def as_json(evaluations: Sequence[Evaluation]) -> dict[str, Any]:
 
 def print_tables(evaluations: Sequence[Evaluation]) -> None:
     rows = [(run, kind, score) for run in evaluations for kind, score in run.scores.items()]
-    titles = [_plain(str(run.model)) + ("" if run.comparable else " *") for run, _, _ in rows]
+    titles = [printable(str(run.model)) + ("" if run.comparable else " *") for run, _, _ in rows]
 
     by_class = _table(["class"], ["labels", *(f"{t}\n{kind}" for t, (_, kind, _) in zip(titles, rows, strict=True))])
     by_class.title = "mAP50-95 (mAP50) by class"
     for cells in zip(*(score.classes for _, _, score in rows), strict=True):
         figures = (f"{_figure(cell.map50_95)} ({_figure(cell.map50)})" for cell in cells)
-        by_class.add_row(_plain(cells[0].name), str(cells[0].labels), *figures)
+        by_class.add_row(printable(cells[0].name), str(cells[0].labels), *figures)
 
     summary = _table(["model", ""], ["images", "conf", "mAP50-95", "mAP50", "mAP75", "small", "medium", "large"])
     for title, (run, kind, s) in zip(titles, rows, strict=True):
@@ -53,7 +53,7 @@ def print_tables(evaluations: Sequence[Evaluation]) -> None:
     console.print(by_class, summary)
     for run in evaluations:
         if not run.comparable:
-            console.print("*", "\n".join(map(_plain, caveat(run).split("\n"))))
+            console.print("*", "\n".join(map(printable, caveat(run).split("\n"))))
 
 
 def caveat(run: Evaluation) -> str:
@@ -73,12 +73,6 @@ def _table(left: Sequence[str], right: Sequence[str]) -> Table:
     for header in right:
         table.add_column(header, justify="right")
     return table
-
-
-def _plain(text: str) -> str:
-    """With escapes for control codes, and for what the terminal's encoding lacks."""
-    text = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-    return text.encode(encoding := sys.stdout.encoding or "utf-8", "backslashreplace").decode(encoding)
 
 
 def _figure(value: float | None) -> str:

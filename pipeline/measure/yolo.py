@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 
 from pipeline.errors import PipelineError
-from pipeline.measure.dataset import Dataset, Label, Sample, polygon_area, read_text
+from pipeline.measure.dataset import Dataset, Label, Sample, polygon_area
 from pipeline.media import sources
+from pipeline.text import read_text, read_yaml
 
 log = logging.getLogger("pipeline")
 
@@ -47,13 +47,7 @@ def read_yolo(path: Path, images: Path | None = None, split: str | None = None) 
 
 
 def _settings(path: Path) -> dict[str, Any]:
-    try:
-        # This loader keeps every value as text, so classes called "no" or "007" keep their names.
-        # YAML forbids indenting with tabs, and with the no-break spaces of text copied from a web page.
-        settings = yaml.load(read_text(path).expandtabs(2).replace("\xa0", " "), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
-        raise PipelineError(f"{path} is not valid YAML. Correct it: {cause}") from error
+    settings = read_yaml(path)
     if not isinstance(settings, dict):
         raise PipelineError(f"{path} is no YOLO dataset. It needs lines such as 'val: images' and 'names: [cat, dog]'.")
     return {key: value for key, value in settings.items() if value not in ("", "~", "null")}

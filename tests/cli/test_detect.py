@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import shlex
 import shutil
 from contextlib import suppress
 
@@ -15,7 +16,7 @@ from pipeline import Detector
 from pipeline.cli import main
 from pipeline.media.jpeg import gpu_header
 from tests.media import forms
-from tests.support import cli, data, iou, photos, reference
+from tests.support import ROOT, cli, data, iou, photos, reference
 
 
 @pytest.fixture
@@ -163,6 +164,17 @@ def test_filters_give_what_the_api_gives_and_a_full_list_is_reported(exported, s
     assert records(folder.parent / "out")[0]["truncated"] and "Raise --conf" in capsys.readouterr().err
 
 
+def test_the_command_that_makes_room_keeps_the_models_size_and_names(exported, tmp_path, capsys):
+    flags = "--imgsz", 512, "--names", "a,b,c,d", "--conf", 0, "--iou", 0, "--max-det", 900
+    model = shutil.copy(exported(ROOT / "weights" / "demo.pt", *flags), tmp_path / "m.onnx")
+    assert detect(model, photos(1)[0], "--out", tmp_path / "out") == 0
+    assert "cut crowded images" in capsys.readouterr().err  # no export has more candidates
+    assert detect(model, photos(1)[0], "--out", tmp_path / "out", "--classes", "d") == 0
+    assert main(shlex.split(capsys.readouterr().err.partition("make room: ")[2])[3:]) == 0
+    with Detector(tmp_path / "m.e2e.onnx") as roomy:
+        assert (roomy.names, roomy.spec.canvas.width, roomy.spec.tail) == (tuple("abcd"), 512, "runtime")
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -173,6 +185,8 @@ def test_filters_give_what_the_api_gives_and_a_full_list_is_reported(exported, s
         ("in kept --out kept", "overwrite an input"),
         ("in --out in", "is a folder"),
         ("in --format yolo", "Name a folder"),
+        ("in --stride 3", "the sources hold none"),
+        ("in --out new --draw new", "different names"),
         ("in --resume", "needs --out"),
         ("in --out kept --resume", "describes its job"),
         ("in --out kept --classes unicorn", "no class"),
@@ -206,15 +220,26 @@ def test_resume_refuses_another_model_other_options_or_other_sources(exported, s
     assert (folder.parent / "out").read_bytes() == whole
 
 
-def test_a_terminal_gets_findings_instead_of_json(small, folder):
-    (folder / "\x1b[2Jbad.jpg").touch()
+def on_a_terminal(*words):
     screen, terminal = pty.openpty()
-    done = cli("detect", "in", "--model", small, capture_output=False, stdout=terminal, stderr=terminal)
+    done = cli("detect", *words, capture_output=False, stdout=terminal, stderr=terminal)
     os.close(terminal)
     shown = b""
     with suppress(OSError):
         while more := os.read(screen, 1 << 16):
             shown += more
     os.close(screen)
-    assert done.returncode == 1 and b"000000000285.jpg: 1 bear" in shown and b"images/s" in shown
+    return done.returncode, shown
+
+
+def test_records_asked_for_on_a_terminal_are_not_mixed_with_the_progress_bar(small, folder, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    status, shown = on_a_terminal(photos(2)[1], "--model", small, "--format", "jsonl")
+    assert status == 0 and json.loads(shown.splitlines()[0])["detections"][0]["name"] == "bear"
+
+
+def test_a_terminal_gets_findings_instead_of_json(small, folder):
+    (folder / "\x1b[2Jbad.jpg").touch()
+    status, shown = on_a_terminal("in", "--model", small)
+    assert status == 1 and b"000000000285.jpg: 1 bear" in shown and b"images/s" in shown
     assert b"it is empty" in shown and b'"detections"' not in shown and b"\x1b[2J" not in shown

@@ -77,12 +77,14 @@ def test_yolov7s_command_line(export):
         ("--conf 25", "between 0 and 1"),
         ("--conf nan", "between 0 and 1"),
         ("--max-det 0", "max-det must be"),
-        ("--names cat", "1 names, but the model has 2 classes"),
+        ("--names cat", "1 name, but the model has 2 classes"),
         ("--names missing.txt", "missing.txt: No such file"),
         ("--channels bgr --pad 0", "--channels, --pad: only for ONNX files"),
         ("-o weights/small2.pt", "an .onnx file"),
         ("-o weights", "an .onnx file"),
         ("weights", "is a folder"),
+        ("-o weights/small2.pt/a.onnx", "small2.pt is a file. Name another place with -o"),
+        ("--triton weights/small2.pt", "small2.pt is a file. Name another place with --triton"),
     ],
 )
 def test_refusals(export, words, message):

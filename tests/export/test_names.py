@@ -13,6 +13,8 @@ from pipeline.export.names import read_names
         ("labels", "no\nfire hydrant\n010"),
         ("data.yaml", "nc: 3\nnames: [no, fire hydrant, 010]\n"),
         ("data.yml", "names:\n  2: 010\n  0: no\n  1: fire hydrant\n"),
+        ("tabs.yaml", "names:\n\t0: no\n\t1: fire hydrant\n\t2: 010\n"),
+        ("pasted.yaml", "names:\n\xa0\xa0-\xa0no\n\xa0\xa0- fire\xa0hydrant\n\xa0\xa0- 010\n"),
         ("list.json", '["no", "fire hydrant", "010"]'),
     ],
 )
@@ -36,6 +38,7 @@ def test_lists():
         ("from-one.yaml", b"names: {1: cat, 2: dog}"),
         ("none.yaml", b"train: images"),
         ("broken.yaml", b"names: [cat"),
+        pytest.param("deep.yaml", b"[" * 5000, id="deep"),
     ],
 )
 def test_files_that_would_shift_or_garble_names(tmp_path, name, content):

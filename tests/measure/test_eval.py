@@ -2,16 +2,16 @@ import json
 import shlex
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from pipeline import spec as specs
 from pipeline.cli import main
 from pipeline.measure import evaluate
 from pipeline.runtime.models import describe
-from tests.support import ROOT, cli, data
+from tests.support import ROOT, cli, data, fake_engine
 
 SMALL = ("--imgsz", 256)
 FIGURES = ("map50_95", "map50", "map75", "small", "medium", "large")
@@ -202,15 +202,31 @@ def test_results_never_replace_a_dataset(exported, run, tmp_path):
     assert dataset.read_bytes() == before
 
 
+def test_a_place_that_takes_no_results_is_refused_before_the_run(run, tmp_path):
+    (tmp_path / "file").touch()
+    words = "--model", "never-opened.onnx", "--data", "never-opened.yaml", "--out", tmp_path / "file" / "out.json"
+    assert "file is a file" in run(*words, status=2)
+
+
+def test_classes_are_listed_as_for_detect_and_file_names_stay_text(exported, tmp_path, capsys):
+    samples = shutil.copytree(ROOT / "samples", tmp_path / "samples")
+    (samples / "images" / "\x1b[2J.jpg").touch()
+    words = ["--model", str(exported(ROOT / "weights" / "demo.pt")), "--data", str(samples / "data.yaml"), "--json"]
+    assert main(["eval", *words, "--classes", "star, circle,"]) == 1
+    out, err = capsys.readouterr()
+    assert [row["name"] for row in json.loads(out)["classes"]] == ["circle", "star"]
+    assert "\\x1b[2J.jpg: it is empty" in err and "\x1b" not in err
+
+
 def test_the_command_for_a_comparable_engine_keeps_all_but_the_thresholds(exported, tmp_path):
-    spec, engine = describe(exported("yolov8n.pt", *SMALL)), tmp_path / "my model.engine"
-    shutil.copyfile(data("weights", "yolov8n.pt"), tmp_path / "yolov8n.pt")
-    sidecar = specs.Sidecar(spec, spec.origin, "fp32", 8, 0, "8.6.0", "a GPU", "9.0", 0, "")
-    specs.sidecar_path(engine).write_text(specs.dumps(sidecar))
-    export, build = (shlex.split(line)[3:] for line in evaluate.rebuild_commands(engine, spec))
+    graph = exported(ROOT / "weights" / "demo.pt", "--imgsz", 128, "--aspect", "--names", "a,b,c,d", "--iou", 0.5)
+    spec, engine = describe(graph), tmp_path / "my model.engine"
+    fake_engine(engine, Path(shutil.copy(graph, tmp_path)), precision="fp32", batch=8)
+    export, build = (shlex.split(line)[3:] for line in evaluate.rebuild_commands(engine))
     assert main(export) == 0
     new = describe(tmp_path / "my model.eval.onnx")
-    assert (new.canvas, new.thresholds) == (spec.canvas, replace(spec.thresholds, conf=0.001, max_det=300))
+    assert (new.canvas, new.names) == (spec.canvas, spec.names)
+    assert new.thresholds == replace(spec.thresholds, conf=0.001, max_det=300)
     assert build[:5] == ["build", export[-1], "--fp32", "--batch", "8"]
 
 

@@ -80,7 +80,7 @@ def _names(stored: object, count: int) -> tuple[str, ...]:
         names = ()
     if len(names) == count:
         return names
-    log.warning("The checkpoint does not name its %d classes: they are numbered unless --names is given", count)
+    log.warning("warning: the checkpoint does not name its %d classes, so they are numbered. See --names.", count)
     return numbered(count)
 
 

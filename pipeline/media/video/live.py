@@ -79,7 +79,7 @@ class Cameras:
             if finite or not camera.count:  # what never worked is more likely a wrong address than an outage
                 raise ImageError(reason)
             if camera.count > before and not self._stop.is_set():
-                log.warning("Lost %s (%s); reconnecting", camera.name, reason)
+                log.warning("warning: lost %s (%s); reconnecting", camera.name, reason)
             if time.monotonic() - camera.seen > PATIENCE:
                 raise ImageError(f"lost, and not back within {PATIENCE:g} s ({reason})")
             pause = 0.1 if camera.count > before else min(2 * pause, 2.0)

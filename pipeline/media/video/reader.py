@@ -54,7 +54,7 @@ class Reader:
                     return _judge(video)
                 except (nvdec.Unsuited, FFmpegError) as reason:
                     if not self.stop.is_set() and self._said.setdefault(str(reason), source) is source:
-                        log.warning("Decoding %s and any like it on the CPU, not on NVDEC: %s", source, reason)
+                        log.warning("warning: decoding %s and any like it on the CPU, not on NVDEC: %s", source, reason)
         with Video(source, self.stop) as video:
             convert = None
             for number, time, frame in video.frames():

@@ -88,7 +88,7 @@ def test_a_stream_that_drops_comes_back_and_one_that_stays_away_fails(pictures, 
     assert all(frame.time == pytest.approx(frame.number / 50) for frame in frames if frame.number < 84)
     assert "not back within 3 s" in error
     assert {frame.source for frame in frames} == {camera.name}
-    assert f"Lost {camera.name}" in caplog.text
+    assert f"lost {camera.name}" in caplog.text
     assert "hunter2" not in caplog.text + error
 
 
