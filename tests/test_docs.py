@@ -25,7 +25,7 @@ FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 # These are given to the real parser, and never run.
 PARSED_ONLY = {
     r"\w://": "needs a stream or an object store",
-    r"\bdetect (.* )?(\d+|/dev/video\d+)$|\bdetect (\d+|/dev/video\d+) ": "needs a webcam",
+    r"\bdetect\b.*(?<!--stride)(?<!--batch)(?<!--max-det)(?<!--bit-depth) \d+( |$)|/dev/video": "needs a webcam",
     r"--ray\b": "needs a cluster",
     r"--device[ =](all|\d)": "needs GPUs",
     r"\bbuild .*--(triton|plugin)\b": "needs an engine, and so a GPU",

@@ -8,7 +8,7 @@ import numpy as np
 
 from pipeline.errors import PipelineError
 from pipeline.measure.dataset import Dataset, Label, Sample, polygon_area
-from pipeline.media import sources
+from pipeline.media import mirror, sources
 from pipeline.text import read_text, read_yaml
 
 log = logging.getLogger("pipeline")
@@ -39,9 +39,10 @@ def read_yolo(path: Path, images: Path | None = None, split: str | None = None) 
         raise PipelineError(f"no image has a label file. That of {files[0]} belongs in {_label_files(files[0])[0]}.")
     if None in texts:
         log.info("%d of %d images have no label file and count as showing nothing", texts.count(None), len(files))
+    ids = mirror.image_ids({str(file): str(file) for file in files}).values()
     samples = [
         Sample(file, name, _labels(text, categories, shape) if text else [])
-        for file, name, text in zip(files, _ids(files), texts, strict=True)
+        for file, name, text in zip(files, ids, texts, strict=True)
     ]
     return Dataset(path, categories, samples, relative=True, sigmas=sigmas or None)
 
@@ -102,12 +103,6 @@ def _label_files(image: Path) -> list[Path]:
     text = image.with_suffix(".txt")
     last = max((i for i, part in enumerate(text.parts) if part in ("images", "Images", "JPEGImages")), default=None)
     return [text] if last is None else [Path(*text.parts[:last], "labels", *text.parts[last + 1 :]), text]
-
-
-def _ids(files: list[Path]) -> list[int | str]:
-    """File names without the suffix, as numbers where they are, like COCO's. Whole paths if those would clash."""
-    ids = [int(file.stem) if file.stem.isdecimal() else file.stem for file in files]
-    return ids if len(set(ids)) == len(ids) else [str(file) for file in files]
 
 
 def _labels(path: Path, categories: dict[int, str], shape: list[int]) -> list[Label]:

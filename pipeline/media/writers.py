@@ -94,8 +94,10 @@ def coco_entries(found: Detections, image_id: int | str, categories: Sequence[in
 
 def coco_categories(names: Sequence[str]) -> list[int]:
     """COCO's own ids, which have gaps, for a model with its classes; for any other, the class ids."""
-    if len(names) == 80 and (names[0], names[79]) == ("person", "toothbrush"):
-        return [number for number in range(1, 91) if number not in _UNUSED_COCO_IDS]
+    for count, unused in ((80, _UNUSED_COCO_IDS), (90, ())):  # SSD and EfficientDet have classes for the gaps
+        background = len(names) - count
+        if background in (0, 1) and (names[background], names[-1]) == ("person", "toothbrush"):
+            return [0] * background + [number for number in range(1, 91) if number not in unused]
     return [1] if list(names) == ["person"] else list(range(len(names)))
 
 

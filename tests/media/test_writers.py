@@ -12,6 +12,7 @@ import pytest
 from pycocotools import mask as coco_mask
 
 from pipeline import Detections, Failure, PipelineError
+from pipeline.export.foreign.coco import COCO
 from pipeline.media import draw, resume, writers
 from pipeline.media.writers_output import Coco, Csv, JsonLines, Output
 from tests.support import data
@@ -185,3 +186,11 @@ def test_two_jobs_cannot_write_one_file(tmp_path):
         with pytest.raises(PipelineError, match="another job"):
             run_job(tmp_path / "out", "jsonl", resuming=False)
     assert json.loads((tmp_path / "out").read_text())["source"] == "a.jpg"
+
+
+@pytest.mark.parametrize("background", [(), ("background",)])
+@pytest.mark.parametrize("count", [80, 90])
+def test_every_way_to_number_cocos_classes_gives_its_own_ids(count, background):
+    names, truth = background + COCO[count], json.loads(data("coco-val", "instances.json").read_text())["categories"]
+    ids = dict(zip(names, writers.coco_categories(names), strict=True))
+    assert [ids[category["name"]] for category in truth] == [category["id"] for category in truth]
