@@ -17,7 +17,7 @@ from pipeline.files import write_atomic
 
 log = logging.getLogger("pipeline")
 
-_REVISION = 1  # raise it when the same inputs would give another calibration
+_REVISION = 2  # raise it when the same inputs would give another calibration
 
 
 @dataclass(frozen=True)

@@ -59,12 +59,17 @@ def worth_quantising(
     for stretch, error, cost in zip(stretches, errors, costs, strict=True):
         log.debug("from %s: error %.5f, %.1f%% of the work", groups[stretch[0]].name, error, 100 * cost)
     errors *= total / max(errors.sum(), 1e-12)  # they add up only roughly
-    kept = np.ones(len(settings), bool)
-    for i in np.argsort(-errors / costs):
+    floats = {-1, len(stretches)}  # the image and the head
+    for i in np.argsort(-errors / costs).tolist():
         if total > TOLERATED and costs[i] <= budget:
-            kept[stretches[i]] = False
+            floats.add(i)
             total, budget = total - errors[i], budget - costs[i]
-    return [setting for setting, keep in zip(settings, kept, strict=True) if keep]
+    for i, stretch in enumerate(stretches):
+        # One or two INT8 layers between float ones do not pay for their conversions.
+        if i not in floats and {i - 1, i + 1} <= floats and len(stretch) <= 2 and costs[i] <= budget:
+            floats.add(i)
+            budget -= costs[i]
+    return [settings[j] for i, stretch in enumerate(stretches) if i not in floats for j in stretch]
 
 
 class _Probe:

@@ -24,8 +24,8 @@ from pipeline.spec import BOXES, CLASSES, EXTRAS, PROTOS, SCORES, Canvas, Origin
 CANVAS = Canvas(64, 64)
 
 
-def detector(outlier=0.0, seed=0, batch=None):
-    """Channel 0 carries each cell's brightness. An `outlier` beside it, after layer 3, leaves it no INT8 steps."""
+def detector(outlier=0.0, seed=0, batch=None, after=(3,)):
+    """Channel 0 carries each cell's brightness. An `outlier` beside it, `after` a layer, leaves it no INT8 steps."""
     generator = np.random.default_rng(seed)
     images = gs.Variable("images", np.float32, [batch or "batch", 3, 64, 64])
     graph = gs.Graph(inputs=[images], opset=17)
@@ -33,7 +33,7 @@ def detector(outlier=0.0, seed=0, batch=None):
     x = ops("Relu", ops("Conv", images, np.full((32, 3, 8, 8), 1 / 192), strides=[8, 8]))
     for layer in range(1, 9):
         weights, bias = np.eye(32) + generator.normal(0, 0.002, (32, 32)), np.zeros(32)
-        weights[:, 31], bias[31] = 0, outlier * (layer == 3)
+        weights[:, 31], bias[31] = 0, outlier * (layer in after)
         x = ops("Conv", x, weights[..., None, None], bias)
         x.inputs[0].name = f"layer{layer}"
         x = ops("Relu", x)
@@ -92,6 +92,12 @@ def test_the_search_leaves_just_the_harmful_layer_in_float(build, tmp_path):
     onnxfile.save(*detector(outlier=1000), tmp_path / "m.onnx")
     status, said = build()
     assert status == 0 and "1 for accuracy (layer4)" in said and "100.0% matched" in said
+
+
+def test_no_lone_int8_layer_stays_between_float_ones(build, tmp_path):
+    onnxfile.save(*detector(outlier=1000, after=(3, 5)), tmp_path / "m.onnx")
+    status, said = build("--max-float", "0.5")
+    assert status == 0 and "3 for accuracy (layer4, layer5, layer6)" in said
 
 
 def test_the_guard_fails_a_blind_calibration_set_even_from_the_file(build, tmp_path):
