@@ -34,10 +34,15 @@ def find_groups(graph: Graph) -> list[Group]:
     """The groups that can be quantised, in the order in which the network reaches them."""
     convolutions = _quantisable(graph)
     wanted = {node.inputs[0].name for node in convolutions}
-    links = []
+    links, quantisable = [], set(map(id, convolutions))
     for node in reversed(graph.nodes):
-        if (moved := moved_inputs(node)) and wanted.intersection(tensor.name for tensor in node.outputs):
-            links.append([tensor.name for tensor in (*moved, *node.outputs)])
+        joined = moved_inputs(node)
+        if node.op == "Add":
+            # A residual branch fuses with its activation only if it ends in INT8. At the sum's scale that is free.
+            branches = (tensor for tensor in node.inputs if tensor.name not in wanted)
+            joined = [tensor for tensor in branches if id(activated_convolution(tensor)) in quantisable]
+        if joined and wanted.intersection(tensor.name for tensor in node.outputs):
+            links.append([tensor.name for tensor in (*joined, *node.outputs)])
             wanted.update(links[-1])
     root = _components(links)
     members, readers = defaultdict(list), defaultdict(list)
@@ -65,6 +70,18 @@ def moved_inputs(node: Node) -> list[Tensor]:
     if nearest or node.op in ("Split", "Slice", "Identity") or (node.op == "MaxPool" and len(node.outputs) == 1):
         return [node.inputs[0]]
     return []
+
+
+def activated_convolution(tensor: Tensor) -> Node | None:
+    """The convolution that gives `tensor`, directly or through SiLU or a one-node activation."""
+    node = producer(tensor)
+    if node and node.op in ("Relu", "LeakyRelu", "HardSwish"):
+        return producer(node.inputs[0], "Conv")
+    if node and node.op == "Mul":
+        for value, gate in (node.inputs, node.inputs[::-1]):
+            if (sigmoid := producer(gate, "Sigmoid")) and sigmoid.inputs[0] is value:
+                return producer(value, "Conv")
+    return producer(tensor, "Conv")
 
 
 def _quantisable(graph: Graph) -> list[Node]:

@@ -10,6 +10,7 @@ from pipeline.build.int8.calibration import Calibration
 from pipeline.build.int8.options import Options
 from pipeline.build.int8.placement import Group, find_groups
 from pipeline.build.int8.ranges import choose_range
+from pipeline.build.int8.splits import divide_convolutions
 from pipeline.errors import PipelineError
 from pipeline.graph import to_graph
 from pipeline.spec import Spec
@@ -19,6 +20,7 @@ log = logging.getLogger("pipeline")
 
 def quantize(model: onnx.ModelProto, spec: Spec, options: Options) -> onnx.ModelProto:
     """An FP32 graph that ends at the candidates, with Q/DQ nodes added. Fails if the guard does not pass it."""
+    original, model = model, divide_convolutions(model)
     groups = find_groups(to_graph(model))
     if not groups:
         raise PipelineError("the model has no FP32 convolutions that INT8 would speed up. Build it without --int8.")
@@ -31,7 +33,7 @@ def quantize(model: onnx.ModelProto, spec: Spec, options: Options) -> onnx.Model
     quantized = qdq.insert(model, groups, result.settings)
     _report_layers(model, groups, result)
     held_out = [paths[number] for number in result.held_out]
-    agreement = guard.compare(spec, images.run(model, spec, held_out), images.run(quantized, spec, held_out))
+    agreement = guard.compare(spec, images.run(original, spec, held_out), images.run(quantized, spec, held_out))
     log.info("INT8 on %d held-out image(s): %s", agreement.images, agreement)
     if faults := agreement.faults():
         verdict = f"the INT8 model is much worse than the float one: {'; '.join(faults)}"

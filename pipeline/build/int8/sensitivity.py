@@ -18,7 +18,7 @@ log = logging.getLogger("pipeline")
 
 IMAGES = 16
 STRETCHES = 16
-TOLERATED = 0.01  # of `_Probe.error`
+TOLERATED = 0.02  # of `_Probe.error`. Not less, since each float stretch costs two slow conversions
 
 
 def shares_of_work(graph: Graph, groups: Sequence[Group], areas: Mapping[str, int]) -> np.ndarray:
@@ -59,7 +59,7 @@ def worth_quantising(
     for stretch, error, cost in zip(stretches, errors, costs, strict=True):
         log.debug("from %s: error %.5f, %.1f%% of the work", groups[stretch[0]].name, error, 100 * cost)
     errors *= total / max(errors.sum(), 1e-12)  # they add up only roughly
-    floats = {-1, len(stretches)}  # the image and the head
+    floats = {len(stretches)}  # the head
     for i in np.argsort(-errors / costs).tolist():
         if total > TOLERATED and costs[i] <= budget:
             floats.add(i)
