@@ -1,5 +1,6 @@
 """A little on top of onnx-graphsurgeon, for everything that edits graphs."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -86,3 +87,30 @@ def replace(old: Tensor, new: Tensor) -> None:
     """Make every node that reads `old` read `new`."""
     for node in list(old.outputs):
         node.inputs = [new if tensor is old else tensor for tensor in node.inputs]
+
+
+def activated_convolution(tensor: Tensor) -> Node | None:
+    """The convolution that gives `tensor`, directly or through SiLU or a one-node activation."""
+    node = producer(tensor)
+    if node and node.op in ("Relu", "LeakyRelu", "HardSwish"):
+        return producer(node.inputs[0], "Conv")
+    if node and node.op == "Mul":
+        for value, gate in (node.inputs, node.inputs[::-1]):
+            if (sigmoid := producer(gate, "Sigmoid")) and sigmoid.inputs[0] is value:
+                return producer(value, "Conv")
+    return producer(tensor, "Conv")
+
+
+def components(links: Iterable[list[str]]) -> Callable[[str], str]:
+    """A function that gives the same name for all names that are linked, directly or not."""
+    parent: dict[str, str] = {}
+
+    def root(name: str) -> str:
+        while (above := parent.get(name, name)) != name:
+            name = above
+        return name
+
+    for names in links:
+        for name in names[1:]:
+            parent[root(name)] = root(names[0])
+    return root

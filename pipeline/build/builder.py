@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import onnx
 
 from pipeline.build.precision import exact_tensors, is_quantized, to_half
+from pipeline.build.rewrites import for_fp16
 from pipeline.errors import PipelineError
 from pipeline.export.tails import attach_tail
 from pipeline.files import write_atomic
@@ -42,6 +43,8 @@ def prepare(model: onnx.ModelProto, spec: Spec | None, profile: Profile, setting
     api, half = trt.api(), settings.precision != "fp32"
     builder = api.Builder(trt.logger())
     network, config = trt.new_network(builder), trt.new_config(builder)
+    if spec and settings.precision == "fp16":
+        model = for_fp16(model)
     exact = exact_tensors(model) if half and not trt.strongly_typed() else None
     if half and exact is None:
         model = to_half(model)

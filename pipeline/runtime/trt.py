@@ -102,10 +102,10 @@ def set_precision(network: Any, config: Any, int8: bool, exact: set[str]) -> Non
         inputs = [tensor for i in range(layer.num_inputs) if (tensor := layer.get_input(i)) is not None]
         outputs = [layer.get_output(i) for i in range(layer.num_outputs)]
         floats = [tensor for tensor in inputs + outputs if tensor.dtype == trt.float32]
-        if not any(tensor.name in exact for tensor in floats):
-            continue
+        if layer.type in (trt.LayerType.SHAPE, trt.LayerType.NMS) or not any(t.name in exact for t in floats):
+            continue  # those two yield only integers, and accept no precision
         exact.update(tensor.name for tensor in outputs)
-        if inputs and inputs[0].dtype == trt.float32 and layer.type != trt.LayerType.SHAPE:
+        if inputs and inputs[0].dtype == trt.float32:
             layer.precision = trt.float32
         for index, tensor in enumerate(outputs):
             if tensor.dtype == trt.float32:

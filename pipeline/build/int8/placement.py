@@ -5,12 +5,12 @@ convolution before it write floats, which costs that convolution its fused activ
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.graph import Graph, Node, Tensor, gs, producer
+from pipeline.graph import Graph, Node, Tensor, activated_convolution, components, gs, producer
 
 _WEIGHTED = ("Conv", "ConvTranspose")
 _ATTENTION = ("MatMul", "Gemm", "Einsum", "Softmax")
@@ -44,7 +44,7 @@ def find_groups(graph: Graph) -> list[Group]:
         if joined and wanted.intersection(tensor.name for tensor in node.outputs):
             links.append([tensor.name for tensor in (*joined, *node.outputs)])
             wanted.update(links[-1])
-    root = _components(links)
+    root = components(links)
     members, readers = defaultdict(list), defaultdict(list)
     for tensor in (*graph.inputs, *(tensor for node in graph.nodes for tensor in node.outputs)):
         if tensor.name in wanted:
@@ -72,18 +72,6 @@ def moved_inputs(node: Node) -> list[Tensor]:
     return []
 
 
-def activated_convolution(tensor: Tensor) -> Node | None:
-    """The convolution that gives `tensor`, directly or through SiLU or a one-node activation."""
-    node = producer(tensor)
-    if node and node.op in ("Relu", "LeakyRelu", "HardSwish"):
-        return producer(node.inputs[0], "Conv")
-    if node and node.op == "Mul":
-        for value, gate in (node.inputs, node.inputs[::-1]):
-            if (sigmoid := producer(gate, "Sigmoid")) and sigmoid.inputs[0] is value:
-                return producer(value, "Conv")
-    return producer(tensor, "Conv")
-
-
 def _quantisable(graph: Graph) -> list[Node]:
     """Plain convolutions, but for those that touch the decoding of the head or an attention block.
 
@@ -94,7 +82,7 @@ def _quantisable(graph: Graph) -> list[Node]:
         variables = (tensor for tensor in tensors if isinstance(tensor, gs.Variable) and tensor.name)
         return [tensor.name for tensor in variables if tensor.dtype is None or tensor.dtype == np.float32]
 
-    region = _components(floats((*node.inputs, *node.outputs)) for node in graph.nodes if node.op not in _WEIGHTED)
+    region = components(floats((*node.inputs, *node.outputs)) for node in graph.nodes if node.op not in _WEIGHTED)
     marks = [*graph.outputs, *(node.outputs[0] for node in graph.nodes if node.op in _ATTENTION)]
     # Decoding may also hand over through integers alone: ArgMax gives the classes, TopK the indices.
     marks += [node.inputs[0] for node in graph.nodes if node.op in ("ArgMax", "TopK", "NonMaxSuppression")]
@@ -108,18 +96,3 @@ def _quantisable(graph: Graph) -> list[Node]:
         and len(node.inputs[1].shape) == 4
         and delicate.isdisjoint((region(node.inputs[0].name), region(node.outputs[0].name)))
     ]
-
-
-def _components(links: Iterable[list[str]]) -> Callable[[str], str]:
-    """A function that gives the same name for all names that are linked, directly or not."""
-    parent: dict[str, str] = {}
-
-    def root(name: str) -> str:
-        while (above := parent.get(name, name)) != name:
-            name = above
-        return name
-
-    for names in links:
-        for name in names[1:]:
-            parent[root(name)] = root(names[0])
-    return root

@@ -10,7 +10,7 @@ from pipeline.build.int8.calibration import Calibration
 from pipeline.build.int8.options import Options
 from pipeline.build.int8.placement import Group, find_groups
 from pipeline.build.int8.ranges import choose_range
-from pipeline.build.int8.splits import divide_convolutions
+from pipeline.build.rewrites import for_int8
 from pipeline.errors import PipelineError
 from pipeline.graph import to_graph
 from pipeline.spec import Spec
@@ -20,7 +20,7 @@ log = logging.getLogger("pipeline")
 
 def quantize(model: onnx.ModelProto, spec: Spec, options: Options) -> onnx.ModelProto:
     """An FP32 graph that ends at the candidates, with Q/DQ nodes added. Fails if the guard does not pass it."""
-    original, model = model, divide_convolutions(model)
+    original, model = model, for_int8(model)
     groups = find_groups(to_graph(model))
     if not groups:
         raise PipelineError("the model has no FP32 convolutions that INT8 would speed up. Build it without --int8.")

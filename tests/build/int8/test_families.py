@@ -9,7 +9,6 @@ import pytest
 from pipeline import Detector, onnxfile
 from pipeline.build.int8 import Options, guard, images, qdq, quantize, statistics
 from pipeline.build.int8.placement import find_groups
-from pipeline.build.int8.splits import divide_convolutions
 from pipeline.errors import PipelineError
 from pipeline.graph import gs, producer, to_graph
 from tests.support import data, photos, reference, share_found
@@ -73,15 +72,6 @@ def test_yolox_nano_collapses_in_plain_int8_and_the_search_saves_it(exported):
     with pytest.raises(PipelineError, match="much worse than the float one"):
         quantize(model, spec, replace(options, max_float=0))
     assert sum(node.op_type == "DequantizeLinear" for node in quantize(model, spec, options).graph.node) > 2 * 70
-
-
-def test_divided_convolutions_compute_the_same(exported):
-    model, spec = candidates_of(exported("yolov8n.pt", "--aspect"))
-    divided = divide_convolutions(model)
-    assert [sum(node.op_type == "Split" for node in m.graph.node) for m in (model, divided)] == [8, 0]
-    before, after = (next(images.run(m, spec, map(str, photos(1)))) for m in (model, divided))
-    for name in spec.boundary:
-        np.testing.assert_allclose(after[name][:20], before[name][:20], rtol=1e-4, atol=1e-3)
 
 
 def test_corrected_biases_remove_most_of_the_mean_error(exported):

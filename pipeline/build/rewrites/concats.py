@@ -1,0 +1,81 @@
+"""Rewrites of a Concat that one convolution reads. That is linear, so work can move from one side to the other."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+import numpy as np
+
+from pipeline.build.rewrites.patterns import channels, geometry, is_dense, joins_channels, set_weights, weights
+from pipeline.graph import Graph, Node, Ops, Tensor, gs, producer, replace
+
+
+def fold_residuals(graph: Graph) -> None:
+    """conv(concat(a, a + b)) is a convolution of concat(a, b): the sum needs no layer of its own."""
+    ops = Ops(graph)
+    for concat, conv, columns in _read_once(graph):
+        places = dict(zip((tensor.name for tensor in concat.inputs), columns, strict=True))
+        for tensor, own in zip(concat.inputs, columns, strict=True):
+            for split in (node for node in tensor.outputs if node.op == "Split" and node.attrs.get("axis") == 1):
+                places.update(
+                    zip((part.name for part in split.outputs), _columns(split.outputs, own.start), strict=True)
+                )
+        total = concat.inputs[-1]
+        add = producer(total, "Add")
+        if not add or len(total.outputs) > 1 or any(channels(term) != channels(total) for term in add.inputs):
+            continue
+        for known, other in (add.inputs, add.inputs[::-1]):
+            if known.name in places and other.name not in places and other.shape[2:] == known.shape[2:]:
+                kernel, bias = weights(conv)
+                kernel[:, places[known.name]] += kernel[:, columns[-1]]
+                set_weights(ops, conv, kernel, bias)
+                concat.inputs[-1] = other
+                break
+
+
+def distribute_convolutions(graph: Graph) -> None:
+    """A 1x1 convolution of a Concat is a sum of convolutions, so parts that would be copied can stay where they are.
+
+    A part that is enlarged first is convolved while it is still small.
+    """
+    ops = Ops(graph)
+    for concat, conv, columns in _read_once(graph):
+        if geometry(conv)[:3] != ([1, 1], [1, 1], [0, 0, 0, 0]):
+            continue
+        (kernel, bias), terms, rest = weights(conv), [], []
+        for tensor, own in zip(concat.inputs, columns, strict=True):
+            if resize := _enlarging(tensor):
+                small = ops("Conv", resize.inputs[0], kernel[:, own])
+                terms.append(ops("Resize", small, *resize.inputs[1:], **resize.attrs))
+            elif any(node.op == "Split" for node in tensor.outputs):
+                terms.append(ops("Conv", tensor, kernel[:, own]))
+            else:
+                rest.append((tensor, kernel[:, own]))
+        if terms and rest:
+            tensors, kernels = map(list, zip(*rest, strict=True))
+            total = ops("Conv", ops.concat(tensors, axis=1), np.concatenate(kernels, axis=1), bias)
+            total.inputs[0].name = f"{conv.name}.rest"
+            for term in terms:
+                total = ops("Add", total, term)
+            replace(conv.outputs[0], total)
+
+
+def _read_once(graph: Graph) -> Iterator[tuple[Node, Node, list[slice]]]:
+    """Each such Concat, its convolution, and the channels of each of its inputs."""
+    for concat in list(filter(joins_channels, graph.nodes)):
+        readers = concat.outputs[0].outputs
+        if len(readers) == 1 and is_dense(readers[0]):
+            yield concat, readers[0], _columns(concat.inputs, 0)
+
+
+def _columns(tensors: list[Tensor], start: int) -> list[slice]:
+    edges = list(accumulate((channels(tensor) or 0 for tensor in tensors), initial=start))
+    return list(map(slice, edges, edges[1:]))
+
+
+def _enlarging(tensor: Tensor) -> Node | None:
+    """The Resize that repeats pixels to make `tensor`, if it would do the same for any number of channels."""
+    node = producer(tensor, "Resize")
+    if not node or node.attrs.get("mode", "nearest") != "nearest" or len(node.inputs) != 3 or len(tensor.outputs) > 1:
+        return None
+    scales = node.inputs[2]
+    return node if isinstance(scales, gs.Constant) and scales.values.tolist() == [1, 1, 2, 2] else None

@@ -1,0 +1,44 @@
+"""What the rewrites look for."""
+
+import numpy as np
+
+from pipeline.graph import Node, Ops, Tensor, gs
+
+
+def is_dense(node: Node) -> bool:
+    """An ordinary 2D convolution with constant weights."""
+    return (
+        node.op == "Conv"
+        and node.attrs.get("group", 1) == 1
+        and node.attrs.get("auto_pad", "NOTSET") == "NOTSET"
+        and all(isinstance(tensor, gs.Constant) and tensor.dtype == np.float32 for tensor in node.inputs[1:])
+        and len(node.inputs[1].shape) == 4
+    )
+
+
+def geometry(conv: Node) -> tuple[list[int], list[int], list[int], list[int]]:
+    """Kernel, strides, pads and dilations."""
+    defaults = {"strides": [1, 1], "pads": [0, 0, 0, 0], "dilations": [1, 1]}
+    strides, pads, dilations = (list(conv.attrs.get(name, value)) for name, value in defaults.items())
+    return list(conv.inputs[1].shape[2:]), strides, pads, dilations
+
+
+def weights(conv: Node) -> tuple[np.ndarray, np.ndarray]:
+    """A copy of the kernel, and the bias."""
+    kernel, *bias = (tensor.values for tensor in conv.inputs[1:])
+    return kernel.copy(), bias[0] if bias else np.zeros(len(kernel), np.float32)
+
+
+def set_weights(ops: Ops, conv: Node, kernel: np.ndarray, bias: np.ndarray) -> None:
+    conv.inputs = [conv.inputs[0], ops.constant(kernel), ops.constant(bias)]
+    conv.attrs["kernel_shape"] = list(kernel.shape[2:])
+
+
+def channels(tensor: Tensor) -> int | None:
+    """Of an NCHW tensor, if they are known."""
+    count = tensor.shape[1] if tensor.shape is not None and len(tensor.shape) == 4 else None
+    return count if isinstance(count, int) else None
+
+
+def joins_channels(node: Node) -> bool:
+    return node.op == "Concat" and node.attrs["axis"] == 1 and all(map(channels, node.inputs))
