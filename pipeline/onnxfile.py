@@ -35,6 +35,13 @@ def load_detector(path: Path) -> tuple[onnx.ModelProto, Spec]:
     return model, spec
 
 
+def is_ours(path: Path) -> bool:
+    try:
+        return load(path)[1] is not None
+    except PipelineError:
+        return False
+
+
 def metadata(model: onnx.ModelProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in model.metadata_props}
 

@@ -61,8 +61,9 @@ class Thresholds:
     agnostic: bool = False
 
     def __post_init__(self) -> None:
-        if not (0 <= self.conf <= 1 and 0 <= self.iou <= 1):
-            raise PipelineError(f"conf and iou must be between 0 and 1, not {self.conf} and {self.iou}")
+        for name, value in (("conf", self.conf), ("iou", self.iou)):
+            if not 0 <= value <= 1:
+                raise PipelineError(f"{name} must be between 0 and 1, not {value}")
         if not 1 <= self.max_det <= MAX_CANDIDATES:
             raise PipelineError(f"max-det must be between 1 and {MAX_CANDIDATES}, not {self.max_det}")
 

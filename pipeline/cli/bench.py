@@ -7,6 +7,7 @@ from typing import Any
 
 from pipeline.cli.arguments import add_gpu_arguments, positive
 from pipeline.errors import PipelineError
+from pipeline.text import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -73,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
             speedup = report["images_per_second"] / rate
             report["fp16_twin"] = {"model": str(twin), "images_per_second": rate, "speedup": speedup}
     report = {"model": str(model), "input": "photos" if args.source else "noise", **report, **stages}
-    print(json.dumps(report) if args.json else "\n".join(_lines(report)))
+    print(json.dumps(report) if args.json else "\n".join(map(printable, _lines(report))))
     return 0
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipeline.cli import int8_flags
-from pipeline.cli.arguments import add_gpu_arguments, positive
+from pipeline.cli.arguments import add_gpu_arguments, check_writable, positive
 from pipeline.errors import PipelineError, command
 
 log = logging.getLogger("pipeline")
@@ -64,9 +64,14 @@ def run(args: argparse.Namespace) -> int:
         raise PipelineError(f"an engine's name must end in {' or '.join(ENGINE_SUFFIXES)}, not {out.name}")
     profile = profile_for(model, spec, args.batch, parse_shapes(args.shapes))
     gpu = open_gpu(args.device or 0) if gpu_count() or args.device is not None else None
+    check_writable(out, "-o")
     if gpu:
         trt.load_plugins(args.plugin)
-    elif args.triton and not calibrate:
+    elif calibrate:
+        out = out.with_name(out.stem.removesuffix(".int8") + ".int8.onnx")
+        if out.exists() and (out.samefile(source) or not onnxfile.is_ours(out)):
+            raise PipelineError(f"the calibrated graph would replace {out}. Give another name with -o.")
+    elif args.triton:
         raise PipelineError(
             f"without a GPU there is no engine for --triton. Use: {command('export', '--triton', 'DIR')}"
         )
@@ -86,10 +91,8 @@ def run(args: argparse.Namespace) -> int:
             log.error("interrupted")
             os._exit(130)  # the builder cannot be stopped, and would crash a normal exit
     else:
-        out = out.with_name(out.stem.removesuffix(".int8") + ".int8.onnx") if calibrate else source
+        out = out if calibrate else source
         if spec and calibrate:
-            if out.resolve() == source.resolve():
-                raise PipelineError(f"the calibrated graph would replace {source}. Give another name with -o.")
             onnxfile.save(attach_tail(model, spec), spec, out)
             log.info("Wrote the calibrated graph %s", out)
         log.warning("No engine was built: there is no NVIDIA GPU here. `detect` runs %s on ONNX Runtime.", out)

@@ -15,14 +15,19 @@ from typing import Any
 
 from pipeline.cli.detect_report import Report
 from pipeline.cli.discover import model_for
-from pipeline.errors import PipelineError, command
+from pipeline.errors import PipelineError
 from pipeline.files import sha256
 from pipeline.media import mirror, sources
 from pipeline.media import writers_output as formats
 from pipeline.media.video import is_live, is_video, public_name
 from pipeline.results import Failure, Result
 from pipeline.runtime.detector import Detector
-from pipeline.runtime.models import CHECKPOINT_SUFFIXES, ENGINE_SUFFIXES, describe, is_engine, read_sidecar
+from pipeline.runtime.models import (
+    CHECKPOINT_SUFFIXES,
+    ENGINE_SUFFIXES,
+    describe,
+    export_again,
+)
 from pipeline.runtime.request import thresholds_for, wanted_classes
 from pipeline.spec import MAX_CANDIDATES, Spec, sidecar_path
 from pipeline.text import counted
@@ -107,6 +112,8 @@ class Job:
             if self.spread:
                 results = self._on_cluster(inputs, options)
             else:
+                if len(inputs) > 8 * detector.batch or self.videos:
+                    detector.warm_up()
                 results = detector.stream(inputs, stride=args.stride, keep_frames=bool(args.draw))
             if isinstance(results, Generator):
                 stack.enter_context(closing(results))
@@ -198,10 +205,7 @@ class Job:
         if not crowded_out and spec.candidates >= min(spec.anchors, MAX_CANDIDATES):
             return "Raise --conf, or cut crowded images into tiles."
         words = ["--nms", "runtime", "--max-det", min(MAX_CANDIDATES, 4 * spec.thresholds.max_det)]
-        # The exported graph keeps the size and names that it was given; its checkpoint would need them again.
-        built = is_engine(self.model) and sidecar_path(self.model).exists()
-        graph = self.model.with_name(read_sidecar(self.model).origin.name if built else self.model.name)
-        return f"Raise --conf, or make room: {command('export', graph.with_suffix('.onnx'), *words)}"
+        return f"Raise --conf, or make room: {export_again(self.model, *words)}"
 
 
 def _is_remote(source: str) -> bool:

@@ -24,8 +24,9 @@ def model_for(verb: Literal["export", "build", "detect"], given: Path | None, de
         chosen = _to_export(files)
         missing = f"no checkpoint in ./{WEIGHTS}. Put one there, or name one: {command('export', 'yolo11n.pt')}"
     elif verb == "build":
-        chosen = next((f for f in files if _is_onnx(f) and (spec := _spec(f)) and not spec.quantized_from), None)
-        missing = f"no exported ONNX file in ./{WEIGHTS}. Name one, or first run: {command('export')}"
+        floats = ((f, spec) for f in files if (spec := _spec(f)) and not spec.quantized_from)
+        chosen = next((f for f, spec in floats if _fresh(f, spec.origin)), None)
+        missing = f"no up-to-date ONNX file in ./{WEIGHTS}. Name one, or first run: {command('export')}"
     else:
         chosen = _to_detect(files, device != "cpu" and gpu_count() > 0)
         missing = f"no up-to-date model in ./{WEIGHTS}. Name one with --model, or first run: {command('export')}"
@@ -51,7 +52,7 @@ def fp16_twin(engine: Path) -> Path | None:
 
 def _to_export(files: list[Path]) -> Path | None:
     """A download may keep its publisher's date, so the bundled demo comes last however new the clone is."""
-    sources = (f for f in files if f.suffix.lower() in CHECKPOINT_SUFFIXES or (_is_onnx(f) and not _spec(f)))
+    sources = (f for f in files if f.suffix.lower() in CHECKPOINT_SUFFIXES or _spec(f) is None)
     first = next(sources, None)
     return next(sources, first) if first and sha256(first) == demo.SHA256 else first
 
@@ -61,7 +62,7 @@ def _to_detect(files: list[Path], gpu: bool) -> Path | None:
     for file in files:
         if file in engines and _engine_fits(file):
             return file
-        if _is_onnx(file) and (spec := _spec(file)) and _fresh(file, spec.origin, spec.quantized_from):
+        if (spec := _spec(file)) and _fresh(file, spec.origin, spec.quantized_from):
             # Exporting the same graph again does not outdate its engine.
             own = (e for e in engines if sidecar_path(e).exists() and read_sidecar(e).origin.name == file.name)
             return next(filter(_engine_fits, own), file)
@@ -84,11 +85,14 @@ def _fresh(file: Path, *origins: Origin | None) -> bool:
     return True
 
 
-def _is_onnx(file: Path) -> bool:
-    return file.suffix.lower() == ".onnx"
-
-
-def _spec(file: Path) -> Spec | None:
+def _spec(file: Path) -> Spec | Literal[False] | None:
+    """None for another tool's ONNX file, and False for anything that is no readable ONNX file."""
+    if file.suffix.lower() != ".onnx":
+        return False
     from pipeline import onnxfile  # slow to import, and not needed where the newest file is an engine
 
-    return onnxfile.load(file)[1]
+    try:
+        return onnxfile.load(file)[1]
+    except PipelineError as error:
+        log.warning("warning: passing over a file: %s", error)
+        return False

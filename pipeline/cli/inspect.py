@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pipeline.errors import PipelineError, command, install_command
 from pipeline.spec import Spec
+from pipeline.text import printable
 
 Rows = dict[str, str]
 
@@ -27,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     from pipeline.runtime.models import is_engine
 
     rows = _machine() if args.file is None else _engine(args.file) if is_engine(args.file) else _onnx(args.file)
-    print("\n".join(f"{name:12} {text}" for name, text in rows.items()))
+    print("\n".join(printable(f"{name:12} {text}") for name, text in rows.items()))
     return 0
 
 

@@ -42,7 +42,7 @@ def output_path(source: Path, given: Path | None) -> Path:
         raise PipelineError(f"-o takes the name of an .onnx file, not {target}")
     if target.exists() and target.samefile(source):
         raise PipelineError(f"{target} is the input. Name another output with -o.")
-    if target.exists() and not given and not _is_ours(target):
+    if target.exists() and not given and not onnxfile.is_ours(target):
         raise PipelineError(f"{target} exists and was not made by this command. Name the output with -o.")
     return target
 
@@ -72,13 +72,6 @@ def convert(source: Path, target: Path, request: Request) -> Spec:
 
 def _is_onnx(path: Path) -> bool:
     return path.suffix.lower() == ".onnx"
-
-
-def _is_ours(path: Path) -> bool:
-    try:
-        return onnxfile.load(path)[1] is not None
-    except PipelineError:
-        return False
 
 
 def _open_checkpoint(source: Path, request: Request) -> tuple[Network, Reference]:

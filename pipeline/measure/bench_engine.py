@@ -87,6 +87,7 @@ class Rig:
             self.enqueue()
             self.stream.synchronize()
         inspector = self.context.native.engine.create_engine_inspector()
+        inspector.execution_context = self.context.native  # or dynamic shapes hide the formats
         described = json.loads(inspector.get_engine_information(api.LayerInformationFormat.JSON), strict=False)
         details = {layer["Name"]: layer for layer in described["Layers"] if isinstance(layer, dict)}
         return [
@@ -98,7 +99,8 @@ class Rig:
 def _kind(layer: dict[str, Any]) -> dict[str, str]:
     """Engines that other tools built mostly keep only their layers' names."""
     first = (layer.get("Inputs") or layer.get("Outputs") or [{}])[0]
-    found = re.search(r"int8|fp16|half|fp32|float|int32|int64|fp8|bool", str(first.get("Format/Datatype")).lower())
+    kinds = f"{first.get('Format/Datatype')} {layer.get('Weights', {}).get('Type')}"
+    found = re.search(r"int8|fp16|half|fp32|float|int32|int64|fp8|bool", kinds.lower())
     precision = {"half": "fp16", "float": "fp32"}.get(found[0], found[0]) if found else "unknown"
     return {"type": layer.get("LayerType", "unknown"), "precision": precision}
 

@@ -28,9 +28,10 @@ STAGES = ("read", "decode", "preprocess", "inference", "write")
 def bench_stages(detector: Detector, paths: Sequence[str], seconds: float) -> dict[str, Any]:
     """Milliseconds per image of each stage run on its own, and the rate of the whole."""
     backend, spent = detector._open(), Counter[str]()
-    sample = [r.source for r in detector.stream(paths[: max(8, 4 * detector.batch)]) if not r.error and r.source]
+    tried = list(detector.stream(paths[: max(8, 4 * detector.batch)]))
+    sample = [result.source for result in tried if result.source and not result.error]
     if not sample:
-        raise PipelineError("none of the first images can be read. `detect` says why.")
+        raise PipelineError(f"{tried[0].source}: {tried[0].error}" if tried else "the source holds no image")
     sample = (sample * detector.batch)[: -(-len(sample) // detector.batch) * detector.batch]
 
     def clock(stage: str, work: Callable[[], Value]) -> Value:
@@ -50,6 +51,7 @@ def bench_stages(detector: Detector, paths: Sequence[str], seconds: float) -> di
                 files: list[bytes] = clock("read", partial(list, map(read, sample[first : first + detector.batch])))
                 clock("write", partial(write, step(detector, backend, files, clock)))
 
+        detector.warm_up()
         start, done = time.perf_counter(), 0
         for result in detector.stream(path for path in cycle(paths)):
             sink.write(json_line(record(result)))
@@ -83,7 +85,7 @@ def _on_gpu(
             partial(fit, canvas=canvas, bit_depth=None), [file for file, header in pairs if not header]
         )
         jpegs = [pair for pair in pairs if pair[1]]
-        images = (stager.decode(backend.codec, *zip(*jpegs, strict=True), True) if jpegs else None) or []
+        images = list(filter(None, stager.decode(backend.codec, *zip(*jpegs, strict=True), True))) if jpegs else []
         places = [place(canvas, *image.upright_size) for image in images]
         if rest := list(fitted):
             images += stager.upload([pixels for pixels, _ in rest], True)

@@ -19,7 +19,7 @@ from pipeline.media.video import is_video
 from pipeline.media.writers import coco_entries
 from pipeline.results import Failure, Result
 from pipeline.runtime.detector import Detector
-from pipeline.runtime.models import describe, is_engine, read_sidecar
+from pipeline.runtime.models import describe, export_again, is_engine, read_sidecar
 from pipeline.spec import Thresholds, sidecar_path
 
 log = logging.getLogger("pipeline")
@@ -130,15 +130,12 @@ class Trial:
 
 
 def rebuild_commands(engine: Path) -> list[str]:
-    """The commands that make an engine like this one, but with the thresholds of published figures.
-
-    They start from its ONNX file, which keeps the size, names and everything else that the first export was told.
-    """
+    """The commands that make an engine like this one, but with the thresholds of published figures."""
     sidecar = read_sidecar(engine)
     graph, new = engine.with_suffix(".eval.onnx"), engine.with_suffix(".eval.engine")
     settings = (f"--{sidecar.precision}", "--batch", sidecar.batch, "--opt-level", sidecar.opt_level)
     return [
-        command("export", engine.with_name(sidecar.origin.name), "--conf", CONF, "--max-det", MAX_DET, "-o", graph),
+        export_again(engine, "--conf", CONF, "--max-det", MAX_DET, "-o", graph),
         command("build", graph, *settings, "-o", new),
     ]
 

@@ -102,12 +102,11 @@ def gpu_header(data: bytes) -> JpegHeader | None:
         has_tables = has_tables or marker == _HUFFMAN  # frames cut from Motion JPEG have none
     if not has_tables or data[start + 5 : end - 3 : 2] != ids or data[end - 3 : end] != _WHOLE_BLOCKS:
         return None
-    last = data.rfind(END, end)
-    return header if last > end and not has_hole(data, end, last) else None
+    return header if data.rfind(END, end) > end else None
 
 
 def has_hole(data: bytes, start: int, end: int) -> bool:
-    """Is there a kilobyte of zeros, as a broken download or disk leaves? Hardware decodes that without complaint."""
+    """Is there a kilobyte of zeros, as a broken download or disk leaves?"""
     samples = data[start:end:_SECTOR]
     at = samples.find(b"\0\0")
     while at >= 0 and not data.startswith(bytes(_SECTOR), start + at * _SECTOR):

@@ -25,6 +25,9 @@ class Backend(Protocol):
     def run(self, items: list[Any], alone: bool) -> list[Detections | ImageError]:
         """A result for each item. Thread-safe; `alone` says that no other call is expected meanwhile."""
 
+    def warm_up(self) -> None:
+        """Do now what the first calls to `run` side by side would."""
+
     def admit(self, array: Any, copy: bool) -> Any:
         """A GPU array as an item for `run`. Called on the thread that produced it."""
 

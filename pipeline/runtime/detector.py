@@ -57,6 +57,8 @@ class Detector:
         ordinal = gpu_for(path, device)
         if decoder not in ("auto", "gpu", "cpu"):
             raise PipelineError(f"the decoder must be auto, gpu or cpu, not {decoder!r}")
+        if bit_depth not in (None, *range(8, 17)):
+            raise PipelineError(f"the bit depth must be between 8 and 16, not {bit_depth}")
         if batch is not None and batch < 1:
             raise PipelineError(f"the batch size must be at least 1, not {batch}")
 
@@ -105,7 +107,10 @@ class Detector:
 
         Every `stride`-th frame of a video is used; `keep_frames` hands each frame back as `Detections.image`.
         """
-        if isinstance(inputs, str | bytes | os.PathLike):
+        # The rows of one image would each pass for a grey image.
+        shape: Sequence[int] = getattr(inputs, "shape", [])
+        single = len(shape) == 2 or (len(shape) == 3 and shape[2] <= 4)
+        if single or isinstance(inputs, str | bytes | bytearray | os.PathLike) or not isinstance(inputs, Iterable):
             inputs = [inputs]
         if stride < 1:
             raise PipelineError(f"the stride must be at least 1, not {stride}")
@@ -123,6 +128,10 @@ class Detector:
                 )
             else:
                 yield from self._run_batches(_batches(map(admit, run), window), True)
+
+    def warm_up(self) -> None:
+        """Make now the buffers and CUDA graphs that would otherwise slow the first batches of `stream`."""
+        self._open().warm_up()
 
     def close(self) -> None:
         """Finish the work in flight and free the model's memory."""

@@ -1,6 +1,6 @@
 """A loaded engine, and a context to run it in."""
 
-import threading
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -43,7 +43,7 @@ def open_engine(path: Path, ordinal: int) -> "Engine":
 
 class Engine:
     def __init__(self, file: EngineFile, gpu: "Gpu") -> None:
-        self.file, self.gpu = file, gpu
+        self.file, self.gpu, self._taken = file, gpu, count()
         api = trt.api()
         if made := file.sidecar:
             if made.tensorrt != api.__version__:
@@ -52,12 +52,11 @@ class Engine:
                 raise file.unusable(f"it was built for another kind of GPU ({made.gpu}, not {gpu.name})")
         self.inputs: dict[str, Port] = {}
         self.outputs: dict[str, Port] = {}
-        self._lock = threading.Lock()
         # TensorRT's objects are held only in lists that are emptied while their CUDA context is current.
-        self._spare: list[Any] = []
-        gpu.own(self, self._spare.clear)
+        self._held: list[Any] = []
+        gpu.own(self, self._held.clear)
         with gpu.current():
-            self._spare.append(engine := self._load())
+            self._held.append(engine := self._load())
             for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
                 port = Port(_dtype(engine.get_tensor_dtype(name)), tuple(engine.get_tensor_shape(name)))
                 if engine.get_tensor_mode(name) == api.TensorIOMode.INPUT:
@@ -67,9 +66,9 @@ class Engine:
                     self.outputs[name] = port
 
     def take(self) -> Any:
-        """A copy for one context alone: TensorRT 8 may not let two contexts share an optimisation profile."""
-        with self._lock:
-            return self._spare.pop() if self._spare else self._load()
+        """The engine for one more context. On TensorRT 8, only engines that we built let contexts share a profile."""
+        first = next(self._taken) == 0
+        return self._held[0] if first or self.file.sidecar or trt.shares_profiles() else self._load()
 
     def _load(self) -> Any:
         engine = trt.runtime().deserialize_cuda_engine(self.file.plan)

@@ -1,14 +1,16 @@
 """The Python side of each kernel in kernels/: its buffers and its launch."""
 
+import ctypes
 import math
 import struct
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from pipeline.media.pictures import DeviceImage
-from pipeline.runtime.cuda import Gpu, Kernel, Mirror, Stream, grown
+from pipeline.runtime.cuda import Buffer, Gpu, Kernel, Mirror, Stream, grown
 from pipeline.runtime.letterbox import Placement
 from pipeline.runtime.request import Request
 from pipeline.spec import Spec
@@ -51,7 +53,7 @@ class Letterbox:
     def enqueue(self, stream: Stream, output: int, shape: tuple[int, ...], pad: int, half: bool = False) -> None:
         batch, _, height, width = shape
         self._table.upload(stream, batch * self._IMAGE.size)
-        grid = (-(-height * width // 256), batch)
+        grid = (math.ceil(math.ceil(height / 4) * width / 256), batch)
         self._kernel.launch(stream, grid, 256, self._table.pointer, output, height, width, pad, int(half))
 
 
@@ -75,6 +77,31 @@ class Nms:
         source = (*[*candidates, 0][:4], spec.candidates, spec.extras, int(spec.candidates < spec.anchors))
         rules = (self._wanted.pointer, limits.conf, limits.iou, limits.max_det, int(limits.agnostic), mode)
         self._kernel.launch(stream, (batch, 1), 1024, *source, *rules, *outputs)
+
+
+class ScanCheck:
+    """Tells which of the JPEGs that `gpu_header` passed have all of their compressed data."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu, self._stream, self._kernel = gpu, gpu.stream(urgent=True), Kernel(gpu, "scan", "pppp")
+        self._block: Mirror | None = None
+        self._scratch: Buffer | None = None
+
+    def start(self, files: Sequence[bytes]) -> None:
+        offsets = list(accumulate(map(len, files), initial=0))
+        layouts = [((len(files),), "i4"), ((len(offsets),), "i4"), ((offsets[-1],), "u1")]
+        self._block, (self._sound, starts, data), addresses, size = carve(self._gpu, self._block, layouts)
+        self._scratch, starts[:], base = grown(self._gpu, self._scratch, size, Buffer), offsets, data.ctypes.data
+        for file, offset in zip(files, offsets, strict=False):
+            ctypes.memmove(base + offset, file, len(file))
+        self._block.upload(self._stream, size)
+        sound, table, content = addresses
+        self._kernel.launch(self._stream, (len(files), 1), 512, content, table, self._scratch.pointer, sound)
+        self._block.download(self._stream, self._sound.nbytes)
+
+    def result(self, spin: bool) -> list[int]:
+        self._stream.synchronize(spin)
+        return self._sound.tolist()
 
 
 class MaskTracer:

@@ -19,7 +19,9 @@ def is_engine(path: Path) -> bool:
     """True for an engine and False for an ONNX file. Anything else is refused."""
     suffix = path.suffix.lower()
     if not path.is_file():
-        raise PipelineError(f"there is no file {path}")
+        raise PipelineError(
+            f"{path} is a folder. Name the model's file." if path.is_dir() else f"there is no file {path}"
+        )
     if suffix in CHECKPOINT_SUFFIXES:
         raise PipelineError(f"{path} is a checkpoint. Export it first: {command('export', path)}")
     if suffix not in (".onnx", *ENGINE_SUFFIXES):
@@ -32,6 +34,13 @@ def read_sidecar(engine: Path) -> Sidecar:
     if not path.exists():
         raise PipelineError(f"{engine} has no {path.name} beside it. Copy that too, or run: {command('build')}")
     return specs.loads(Sidecar, path.read_bytes(), path, f"Build the engine again: {command('build')}")
+
+
+def export_again(model: Path, *flags: object) -> str:
+    """The command that gives a model another tail. It starts from the ONNX file, which knows its size and names."""
+    built = model.suffix.lower() != ".onnx" and sidecar_path(model).exists()
+    graph = model.with_name(read_sidecar(model).origin.name) if built else model.with_suffix(".onnx")
+    return command("export", graph, *flags)
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,9 @@ class OnnxBackend:
         found = run_by_canvas(images, self.batch, infer) | results
         return [found[number] for number in range(len(items))]
 
+    def warm_up(self) -> None:
+        self._session(alone=False)
+
     def admit(self, array: Any, copy: bool) -> Any:
         return array  # `fit` refuses it
 
@@ -75,12 +78,15 @@ class OnnxBackend:
         self._sessions.clear()
 
     def infer(self, planes: list[np.ndarray], placements: Sequence[Placement], alone: bool) -> list[Detections]:
-        spec, threads = self._spec, cores() if alone else cores() // self.workers
+        spec = self._spec
+        planes += planes[-1:] * ((spec.fixed_batch or 0) - len(planes))
+        outputs = self._session(alone).run(None, {INPUT: np.stack(planes) if len(planes) > 1 else planes[0][None]})
+        trace = partial(trace_on_cpu, outputs[4]) if spec.task == "segment" else None
+        return finish(select_batch(spec, self._request, outputs), placements, spec, self._request, trace)
+
+    def _session(self, alone: bool) -> onnxruntime.InferenceSession:
+        threads = cores() if alone else cores() // self.workers
         with self._lock:
             if threads not in self._sessions:
                 self._sessions[threads] = session(self._model, threads)
-            runner = self._sessions[threads]
-        planes += planes[-1:] * ((spec.fixed_batch or 0) - len(planes))
-        outputs = runner.run(None, {INPUT: np.stack(planes) if len(planes) > 1 else planes[0][None]})
-        trace = partial(trace_on_cpu, outputs[4]) if spec.task == "segment" else None
-        return finish(select_batch(spec, self._request, outputs), placements, spec, self._request, trace)
+            return self._sessions[threads]

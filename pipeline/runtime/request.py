@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.errors import PipelineError, command
+from pipeline.errors import PipelineError
+from pipeline.runtime.models import export_again
 from pipeline.spec import Spec, Thresholds
 
 
@@ -27,7 +28,7 @@ def thresholds_for(spec: Spec, model: Path, baked: bool, **asked: Any) -> Thresh
     if spec.end_to_end and changes_nms:
         raise PipelineError(f"{model.name} needs no NMS, so --iou and --agnostic cannot act on it. Leave them out.")
     if baked and (changes_nms or chosen.conf < own.conf or chosen.max_det > own.max_det):
-        export = command("export", model.with_name(spec.origin.name), "--nms", "runtime")
+        export = export_again(model, "--nms", "runtime")
         raise PipelineError(
             f"{model.name} has its thresholds baked in (conf {own.conf}, iou {own.iou}, max-det {own.max_det}, "
             f"{'agnostic' if own.agnostic else 'per class'}): conf can only be raised and max-det only lowered. "

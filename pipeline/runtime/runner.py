@@ -58,6 +58,13 @@ class Runner:
             self.stream.synchronize(spin)
         return self.unpack(placements)
 
+    def warm_up(self) -> None:
+        """Run blank canvases until the CUDA graph is there."""
+        self.letterbox.load([], [])
+        for _ in range(2):
+            self.launch()
+            self.stream.synchronize()
+
     def load(self, images: Sequence[DeviceImage], placements: Sequence[Placement]) -> None:
         count, canvas = len(images), (placements[0].canvas_height, placements[0].canvas_width)
         # A few blank canvases cost less than a new shape and a new graph.

@@ -5,13 +5,9 @@ calls run side by side, each with a stager of its own, and take turns on a few r
 """
 
 import logging
-import queue
-import threading
-from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +23,7 @@ from pipeline.runtime.engine import Engine
 from pipeline.runtime.gpu_arrays import GpuArrays
 from pipeline.runtime.inputs import Fitted, fit
 from pipeline.runtime.letterbox import Placement, place
+from pipeline.runtime.rack import Rack
 from pipeline.runtime.request import Request
 from pipeline.runtime.runner import Runner
 from pipeline.runtime.staging import Stager, decoded_size
@@ -36,36 +33,11 @@ log = logging.getLogger("pipeline")
 
 DECODED_BYTES = 320 << 20  # of JPEGs that one call holds on the GPU at a time; a larger image is decoded on the CPU
 _NOT_JPEG = (".png", ".webp", ".tif", ".tiff", ".bmp", ".avif", ".heic")  # read on the threads that decode them
-Tool = TypeVar("Tool")
-
-
-class Rack(Generic[Tool]):
-    """Lends up to `limit` tools, made when they are first needed. If memory allows only fewer, those have to do."""
-
-    def __init__(self, make: Callable[[], Tool], limit: int) -> None:
-        self._make, self._more, self._lock = make, limit - 1, threading.Lock()
-        self._idle: queue.LifoQueue[Tool] = queue.LifoQueue()
-        self._idle.put(make())
-
-    @contextmanager
-    def lend(self) -> Iterator[Tool]:
-        with self._lock:
-            add = self._more > 0 and self._idle.empty()
-            self._more -= add
-        if add:
-            try:
-                self._idle.put(self._make())
-            except PipelineError as error:
-                log.debug("Running with less overlap: %s", error)
-        tool = self._idle.get()
-        try:
-            yield tool
-        finally:
-            self._idle.put(tool)
 
 
 class TensorRTBackend:
     workers = 4
+    _RUNNERS = 2
 
     def __init__(self, engine: Engine, spec: Spec, request: Request, batch: int | None, decoder: str) -> None:
         self.gpu, most = engine.gpu, engine.inputs[INPUT].most[0]
@@ -79,7 +51,9 @@ class TensorRTBackend:
         with self.gpu.current():
             self.stagers = Rack(partial(Stager, self.gpu), self.workers)
             # While one runner's results are unpacked, another keeps the GPU busy. Masks take longer to unpack.
-            self.runners = Rack(partial(Runner, engine, spec, request, self.batch), 2 + (spec.task == "segment"))
+            self.runners = Rack(
+                partial(Runner, engine, spec, request, self.batch), self._RUNNERS + (spec.task == "segment")
+            )
         self.codec = codec.result()
         where = "the CPU" if not self.codec else "hardware" if self.codec.hardware else "the GPU"
         self.name = f"TensorRT {trt.api().__version__} on {self.gpu.name}, JPEG decoding on {where}"
@@ -98,10 +72,11 @@ class TensorRTBackend:
             assert self.codec
             numbers, files, headers = zip(*jpegs, strict=True)
             jpegs.clear()
-            if images := stager.decode(self.codec, files, headers, alone):
-                ready.extend(map(self._placed, numbers, images))
-            else:  # the CPU finds out which file is at fault, and why
-                on_host.update((number, self._threads.submit(self._fit, items[number])) for number in numbers)
+            for number, image in zip(numbers, stager.decode(self.codec, files, headers, alone), strict=True):
+                if image:
+                    ready.append(self._placed(number, image))
+                else:  # the CPU finds out whether the file is at fault, and why
+                    on_host[number] = self._threads.submit(self._fit, items[number])
 
         with self.gpu.current(), self.stagers.lend() as stager:
             room = DECODED_BYTES
@@ -135,6 +110,13 @@ class TensorRTBackend:
             results |= run_by_canvas(ready, self.batch, infer)
         return [results[number] for number in range(len(items))]
 
+    def warm_up(self) -> None:
+        with self.gpu.current():
+            for runner in self.runners.fill():
+                runner.warm_up()
+            for stager in self.stagers.fill():
+                stager.warm_up(self.codec, self.batch, self._canvas)
+
     def admit(self, array: Any, copy: bool) -> DeviceImage:
         return self._arrays.admit(array, copy)
 
@@ -163,7 +145,7 @@ def _codec(engine: Engine, decoder: str) -> nvjpeg.Codec | None:
     except PipelineError as error:
         if decoder == "gpu":
             raise
-        log.warning("Decoding JPEGs on the CPU: %s", error)
+        log.warning("warning: decoding JPEGs on the CPU: %s", error)
         return None
     if decoder == "gpu" and not codec:
         raise PipelineError("nvJPEG does not start on this GPU. Use --decoder cpu.")

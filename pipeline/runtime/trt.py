@@ -76,6 +76,11 @@ def strongly_typed() -> bool:
     return hasattr(api().NetworkDefinitionCreationFlag, "STRONGLY_TYPED")
 
 
+def shares_profiles() -> bool:
+    """Whether the contexts of any engine can use one optimisation profile together."""
+    return not api().__version__.startswith("8.")
+
+
 def new_network(builder: Any) -> Any:
     flags = api().NetworkDefinitionCreationFlag
     return builder.create_network(1 << int(flags.STRONGLY_TYPED if strongly_typed() else flags.EXPLICIT_BATCH))

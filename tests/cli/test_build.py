@@ -173,8 +173,22 @@ def test_detect_never_takes_a_stale_file(weights, exported):
     engine.touch()
     assert discover.model_for("detect", None) == graph
     checkpoint.write_bytes(b"trained further")
-    with pytest.raises(PipelineError, match="no up-to-date model"):
-        discover.model_for("detect", None)
+    for verb in ("build", "detect"):
+        with pytest.raises(PipelineError, match="no up-to-date"):
+            discover.model_for(verb, None)
+
+
+def test_a_damaged_file_is_passed_over(weights):
+    checkpoint, graph, engine, _ = weights
+    graph.with_name("bad.onnx").write_bytes(graph.read_bytes()[:1000])
+    assert [discover.model_for(verb, None) for verb in ("export", "build", "detect")] == [checkpoint, graph, engine]
+
+
+@without_gpu
+def test_a_calibrated_graph_replaces_no_foreign_file(exported, fragment, tmp_path, capsys):
+    theirs = shutil.copyfile(fragment, tmp_path / "q.int8.onnx")
+    assert main(["build", str(exported("yolov8n.pt")), "--int8", "-o", str(tmp_path / "q.engine")]) == 2
+    assert "would replace" in capsys.readouterr().err and theirs.read_bytes() == fragment.read_bytes()
 
 
 def test_an_int8_engine_finds_only_its_true_twin(weights):

@@ -87,8 +87,8 @@ def test_gpu_and_cpu_decoders_agree_on_every_file_of_the_format_suite(exported, 
         assert_alike(on_gpu, on_cpu, overlap=0.8)
 
 
-@pytest.mark.parametrize(("damage", "decoder"), [(forms.damaged_jpegs, "auto"), (forms.garbled_jpegs, "cpu")])
-def test_a_bad_file_gives_an_error_record_and_costs_no_other_image(model, damage, decoder, tmp_path):
+@pytest.mark.parametrize("damage", [forms.damaged_jpegs, forms.garbled_jpegs])
+def test_a_bad_file_gives_an_error_record_and_costs_no_other_image(model, damage, tmp_path):
     good = photos(2)[1]
     files = {
         **damage(good.read_bytes()),
@@ -98,7 +98,7 @@ def test_a_bad_file_gives_an_error_record_and_costs_no_other_image(model, damage
     }
     bad = [*forms.write_all(tmp_path, files), tmp_path / "vanished.jpg"]
     mixed = [good, *(path for one in bad for path in (one, good))]
-    assert detect(model, *mixed, "--decoder", decoder, "--out", tmp_path / "out") == 1
+    assert detect(model, *mixed, "--out", tmp_path / "out") == 1
     found = records(tmp_path / "out")
     assert [record["source"] for record in found if "error" in record] == list(map(str, bad))
     assert len(found) == 2 * len(bad) + 1 and found[0]["detections"]

@@ -113,8 +113,6 @@ def damaged_jpegs(file):
         "half.jpg": file[:middle],
         "nearly all.jpg": file[:-10],
         "half and zeros.jpg": file[:middle] + bytes(len(file) - middle),
-        "half, zeros and the end.jpg": file[:middle] + bytes(len(file) - middle) + file[-2:],
-        "hole.jpg": file[:middle] + bytes(2048) + file[middle + 2048 :],
     }
 
 
@@ -122,6 +120,8 @@ def garbled_jpegs(file):
     """Damage that shows only in the compressed data."""
     middle = len(file) // 2
     return {
+        "half, zeros and the end.jpg": file[:middle] + bytes(len(file) - middle) + file[-2:],
+        "hole.jpg": file[:middle] + bytes(2048) + file[middle + 2048 :],
         "half and the end.jpg": file[:middle] + file[-2:],
         "noise.jpg": file[:middle] + np.random.default_rng(0).bytes(4096) + file[middle + 4096 :],
     }

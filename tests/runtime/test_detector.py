@@ -89,6 +89,12 @@ def test_every_form_of_an_image_gives_the_same(detector, room):
     assert_same(detector(grey), detector(cv2.imencode(".png", grey)[1].tobytes()))
 
 
+def test_a_stream_takes_one_image_or_a_stack_of_them(detector, room):
+    detector.warm_up()
+    for inputs, images in ((room, 1), (Image.open(photos()[0]), 1), (np.stack([room] * 2), 2)):
+        assert [len(result) for result in detector.stream(inputs)] == [len(detector(room))] * images
+
+
 def test_boxes_of_a_large_image_are_in_its_own_pixels(detector, room):
     large, small = detector(room.repeat(4, axis=0).repeat(4, axis=1)), detector(room)
     assert (large.width, large.height) == (2560, 1704)
@@ -150,6 +156,7 @@ def test_baked_thresholds_meet_what_they_can_exactly(detector, runnable, room):
         ({"classes": ["persn"]}, "no class 'persn'.* person"),
         ({"classes": [80]}, "no class '80'"),
         ({"conf": 25}, "between 0 and 1"),
+        ({"bit_depth": 99}, "between 8 and 16"),
         ({"device": "gpu"}, "auto, cpu or"),
     ],
 )

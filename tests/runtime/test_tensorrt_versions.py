@@ -58,4 +58,4 @@ def test_the_kernels_compile(capability, tmp_path, monkeypatch):
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     codes = [compile_kernel(file.stem, capability) for file in (RUNTIME / "kernels").glob("*.cu")]
-    assert len(codes) == 3 and all(code.startswith(b"\x7fELF") for code in codes)
+    assert len(codes) == 4 and all(code.startswith(b"\x7fELF") for code in codes)

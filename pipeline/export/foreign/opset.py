@@ -40,7 +40,7 @@ def lowered(model: onnx.ModelProto) -> onnx.ModelProto:
         onnx.checker.check_model(result)
     except onnx.checker.ValidationError as error:
         cause = str(error).splitlines()[0]
-        log.warning("the graph stays at opset %d, which TensorRT 8 may not read (%s)", current, cause)
+        log.warning("warning: the graph stays at opset %d, which TensorRT 8 may not read (%s)", current, cause)
         return model
     return result
 

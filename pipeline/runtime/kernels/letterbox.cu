@@ -1,5 +1,7 @@
 // Lays a batch of 8-bit images of any sizes, strides and orientations on their canvas: [B,3,H,W], RGB, 0 to 1.
-// Grid: (pixels of the canvas / block size, images).
+// A thread does one column of ROWS rows. Grid: (columns times groups of rows / block size, images).
+
+constexpr int ROWS = 4;
 
 struct Image {  // `DeviceImage`, then `Placement`
     const unsigned char *data, *chroma;
@@ -49,7 +51,7 @@ __device__ Rgb weighted_row(const Image& image, Taps across, int y, int weight) 
 }
 
 __device__ void store(void* output, long long at, int grey, int half) {
-    const float value = grey / 255.f;
+    const float rough = grey * (1.f / 255), value = fmaf(fmaf(rough, -255.f, grey), 1.f / 255, rough);  // grey / 255
     if (half) {
         unsigned short bits;
         asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
@@ -60,24 +62,33 @@ __device__ void store(void* output, long long at, int grey, int half) {
 }
 
 extern "C" __global__ void letterbox(const Image* __restrict__ images, void* output, int height, int width, int pad, int half) {
-    const int pixel = blockIdx.x * blockDim.x + threadIdx.x, area = height * width;
-    if (pixel >= area) return;
-    const Image& image = images[blockIdx.y];
-    const int x = pixel % width - image.left, y = pixel / width - image.top;
+    const int index = blockIdx.x * blockDim.x + threadIdx.x, column = index % width, first = index / width * ROWS;
+    const Image image = images[blockIdx.y];
+    const int x = column - image.left;
+    const bool inside = x >= 0 && x < image.width, resized = image.width != image.columns || image.height != image.rows;
+    const Taps across = inside && resized ? taps(x, image.width, image.columns, true) : Taps{};
 
-    Rgb colour = {pad, pad, pad};
-    if (x >= 0 && x < image.width && y >= 0 && y < image.height) {
-        if (image.width == image.columns && image.height == image.rows) {
-            colour = fetch(image, x, y);
+    Rgb colours[ROWS];  // all loads come before the first store, so that they overlap
+#pragma unroll
+    for (int i = 0; i < ROWS; ++i) {
+        const int y = first + i - image.top;
+        if (!inside || y < 0 || y >= image.height) {
+            colours[i] = {pad, pad, pad};
+        } else if (!resized) {
+            colours[i] = fetch(image, x, y);
         } else {
-            const Taps across = taps(x, image.width, image.columns, true), down = taps(y, image.height, image.rows, false);
+            const Taps down = taps(y, image.height, image.rows, false);
             const Rgb a = weighted_row(image, across, down.first, down.first_weight);
             const Rgb b = weighted_row(image, across, down.second, down.second_weight);
-            colour = {(a.r + b.r + 2) >> 2, (a.g + b.g + 2) >> 2, (a.b + b.b + 2) >> 2};
+            colours[i] = {(a.r + b.r + 2) >> 2, (a.g + b.g + 2) >> 2, (a.b + b.b + 2) >> 2};
         }
     }
-    const long long at = 3ll * area * blockIdx.y + pixel;
-    store(output, at, colour.r, half);
-    store(output, at + area, colour.g, half);
-    store(output, at + 2ll * area, colour.b, half);
+    const long long area = height * width;
+#pragma unroll
+    for (int i = 0; i < ROWS && first + i < height; ++i) {
+        const long long at = 3 * area * blockIdx.y + (first + i) * width + column;
+        store(output, at, colours[i].r, half);
+        store(output, at + area, colours[i].g, half);
+        store(output, at + 2 * area, colours[i].b, half);
+    }
 }

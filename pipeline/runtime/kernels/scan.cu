@@ -1,0 +1,138 @@
+// Checks that the compressed data of each baseline JPEG holds exactly the blocks that its header promises.
+// The hardware decoder reports nothing when data is missing, and leaves pixels of an earlier image in its place.
+//
+// One block per file. Each thread decodes a stretch from a guessed state; Huffman codes fall into step by themselves,
+// so starting again from the state in which the stretch before ended settles all of them, mostly in two rounds.
+
+constexpr int THREADS = 512, QUICK_BITS = 10;
+
+struct Table { int limits[17], offsets[17]; const unsigned char* symbols; };  // by code length
+struct State { unsigned bit; int block, coefficient; };  // the block within its MCU
+
+__device__ int number(const unsigned char* p) { return p[0] << 8 | p[1]; }
+
+// For the symbol that `bits` start with: the bits it takes, plus 256 times the coefficients it covers. 0 if none does.
+__device__ int look_up(const Table& table, bool ac, unsigned bits, int longest) {
+    for (int length = 1; length <= longest; ++length) {
+        const int code = bits >> (32 - length);
+        if (code >= table.limits[length]) continue;
+        const int symbol = table.symbols[code + table.offsets[length]], size = symbol & 15;
+        return length + size + 256 * (!ac ? 1 : size || symbol == 0xF0 ? symbol / 16 + 1 : 64);
+    }
+    return 0;
+}
+
+struct Header { Table tables[4]; int start, blocks, per_mcu; unsigned char selectors[6]; };  // DC 0, DC 1, AC 0, AC 1
+
+// The host has checked the order and lengths of the segments, and the frame.
+__device__ bool read_header(const unsigned char* file, Header& header) {
+    int defined = 0;
+    const unsigned char* frame = nullptr;
+    for (const unsigned char* segment = file + 2;; segment += 2 + number(segment + 2)) {
+        const unsigned char *p = segment + 4, *end = segment + 2 + number(segment + 2);
+        if (segment[1] == 0xC0) frame = p;
+        while (segment[1] == 0xC4 && p < end) {
+            if (end - p < 17 || *p & 0xEE) return false;
+            const int index = *p / 16 * 2 + *p % 16;
+            Table& table = header.tables[index];
+            int count = 0;
+            for (int length = 1, code = 0; length <= 16; ++length, code *= 2) {
+                table.offsets[length] = count - code;
+                table.limits[length] = code += p[length];
+                count += p[length];
+                if (code >= 1 << length) return false;
+            }
+            table.symbols = p + 17, p += 17 + count, defined |= 1 << index;
+            if (p > end) return false;
+        }
+        if (segment[1] != 0xDA) continue;
+        const int across = frame[7] / 16, down = frame[7] % 16;
+        header.start = end - file, header.per_mcu = across * down + p[0] - 1;
+        if (p[0] != frame[5] || header.per_mcu < 1 || header.per_mcu > 6) return false;
+        header.blocks = ((number(frame + 3) - 1) / (8 * across) + 1) * ((number(frame + 1) - 1) / (8 * down) + 1) * header.per_mcu;
+        for (int block = 0; block < header.per_mcu; ++block) {
+            const int both = header.selectors[block] = p[2 + 2 * max(0, block - across * down + 1)];
+            if (both & 0xEE || !(defined >> both / 16 & 1) || !(defined >> (2 + both % 16) & 1)) return false;
+        }
+        for (int index = 0; index < 4; ++index)
+            for (int length = 1; length <= 16 && !(defined >> index & 1); ++length) header.tables[index].limits[length] = 0;
+        return true;
+    }
+}
+
+// `starts` has the offset of each file in `files`, and of its room in `scratch`, then the end of the last.
+extern "C" __global__ void __launch_bounds__(THREADS) scan(
+    const unsigned char* __restrict__ files, const int* __restrict__ starts, unsigned char* scratch, int* sound) {
+    __shared__ Header header;
+    __shared__ unsigned short quick[4][1 << QUICK_BITS];
+    __shared__ State exits[THREADS];
+    __shared__ int sizes[THREADS], readable, end, total, faults, unsettled[2];
+    const int t = threadIdx.x, threads = blockDim.x, size = starts[blockIdx.x + 1] - starts[blockIdx.x];
+    const unsigned char* file = files + starts[blockIdx.x];
+    unsigned char* data = scratch + starts[blockIdx.x] / 4 * 4;  // the header is not copied, which leaves room to spare
+    if (t == 0) readable = read_header(file, header), end = size, sound[blockIdx.x] = total = faults = unsettled[0] = 0;
+    __syncthreads();
+    if (!readable) return;
+    for (int i = t; i < 4 << QUICK_BITS; i += threads)
+        quick[i >> QUICK_BITS][i % (1 << QUICK_BITS)] =
+            look_up(header.tables[i >> QUICK_BITS], i >> QUICK_BITS > 1, unsigned(i) << (32 - QUICK_BITS), QUICK_BITS);
+
+    // Copy the data into big-endian words, without the zeros that follow FF bytes. A marker becomes FFFF, which is no code.
+    const int share = (size - header.start) / threads + 1, first = header.start + t * share;
+    int kept = 0;
+    for (int i = first; i < min(first + share, size); ++i) {
+        const bool escaped = file[i - 1] == 0xFF;
+        kept += !escaped || file[i];
+        if (!escaped || !file[i] || file[i] / 8 == 0xD0 / 8) continue;
+        atomicMin(&end, i + 1);
+        break;
+    }
+    __syncthreads();
+    sizes[t] = first < end ? kept : 0;
+    __syncthreads();
+    int at = 0, length = 0;
+    for (int i = 0; i < threads; ++i) at += i < t ? sizes[i] : 0, length += sizes[i];
+    for (int i = first; i < min(first + share, end); ++i)
+        if (file[i - 1] != 0xFF || file[i]) data[at++ ^ 3] = file[i - 1] == 0xFF ? 0xFF : file[i];
+    __syncthreads();
+
+    const unsigned* words = reinterpret_cast<const unsigned*>(data);
+    const unsigned stretch = 8 * max(length / threads + 1, 64), stop = min((t + 1) * stretch, 8u * length);
+    const bool idle = t * stretch >= stop;
+    State entry = {t * stretch, 0, 0};
+    int blocks = 0, wrong = 0;
+    for (int round = 0, stale = !idle;; ++round) {
+        if (stale) {
+            State s = entry;
+            unsigned word = s.bit / 32, high = words[word], low = words[word + 1];
+            for (blocks = wrong = 0; s.bit < stop;) {
+                if (s.bit / 32 != word) high = low, low = words[++word + 1];
+                const unsigned bits = __funnelshift_l(low, high, s.bit);
+                if (bits >= 0xFFFF0000) {
+                    wrong |= s.block | s.coefficient;
+                    s = {(s.bit + 7) / 8 * 8 + 16, 0, 0};
+                    continue;
+                }
+                const int index = s.coefficient ? 2 + header.selectors[s.block] % 16 : header.selectors[s.block] / 16;
+                int step = quick[index][bits >> (32 - QUICK_BITS)];
+                if (!step && !(step = look_up(header.tables[index], index > 1, bits, 16))) wrong = step = 1;
+                s.bit += step % 256, s.coefficient += step / 256;
+                if (s.coefficient > 63) ++blocks, s.coefficient = 0, s.block = s.block + 1 == header.per_mcu ? 0 : s.block + 1;
+            }
+            exits[t] = s;
+        }
+        __syncthreads();
+        const State before = t && !idle ? exits[t - 1] : entry;
+        stale = before.bit != entry.bit || before.block != entry.block || before.coefficient != entry.coefficient;
+        entry = before;
+        if (stale) unsettled[round % 2] = 1;
+        if (t == 0) unsettled[1 - round % 2] = 0;
+        __syncthreads();
+        if (!unsettled[round % 2]) break;
+    }
+    // The last step must be the end marker, not a code that ran into it.
+    if (!idle && stop == 8u * length) wrong |= exits[t].bit != stop || exits[t].block || exits[t].coefficient;
+    atomicAdd(&total, blocks), atomicOr(&faults, wrong);
+    __syncthreads();
+    if (t == 0) sound[blockIdx.x] = !faults && total == header.blocks;
+}
