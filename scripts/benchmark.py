@@ -1,6 +1,6 @@
 """Time this project beside Ultralytics, an expert's baseline and the hardware's ceilings.
 
-    python -m scripts.benchmark --weights DIR --photos DIR --calib DIR [--clip FILE] [SECTION...]
+    python -m scripts.benchmark --weights DIR --photos DIR --calib DIR --labels FILE --clip FILE [SECTION...]
 
 docs/performance.md gives the method. Models and folders are made once and kept in --work.
 """
@@ -17,7 +17,7 @@ from scripts.benchmarks.folders import Folders
 from scripts.benchmarks.models import Models
 from scripts.benchmarks.sections import Sections
 
-SECTIONS = ("folder", "engines", "latency", "startup", "cpu", "memory", "wide", "extras", "video", "hour")
+SECTIONS = ("folder", "engines", "accuracy", "latency", "startup", "cpu", "memory", "wide", "extras", "video", "hour")
 
 
 def main() -> int:
@@ -27,6 +27,7 @@ def main() -> int:
     add("--weights", type=Path, required=True, help="holds yolov8n, yolov8s, yolov8n-seg and yolo11n-pose as .pt")
     add("--photos", type=Path, required=True, help="COCO JPEGs")
     add("--calib", type=Path, required=True, help="other photos, for INT8")
+    add("--labels", type=Path, help="COCO JSON for the photos")
     add("--clip", type=Path, help="a 1080p H.264 video")
     add("--work", type=Path, default=Path("runs/benchmark"))
     add("--opt-level", type=int, default=0)
@@ -38,7 +39,7 @@ def main() -> int:
     os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
     (work := args.work.resolve() / f"level{args.opt_level}").mkdir(parents=True, exist_ok=True)
     models, folders = Models(args.weights, args.calib, work, args.opt_level), Folders(args.photos, args.work.resolve())
-    sections, failed = Sections(models, folders, args.clip, args.rounds, args.seconds), False
+    sections, failed = Sections(models, folders, args.labels, args.clip, args.rounds, args.seconds), False
     for name in args.sections or SECTIONS:
         start = time.perf_counter()
         try:

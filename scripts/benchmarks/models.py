@@ -19,9 +19,15 @@ from pipeline.runtime import trt
 from pipeline.spec import DETECTIONS, Thresholds
 
 # A model is named CHECKPOINT.KIND. These kinds are ours, by their flags for `export`.
-OURS = {"fp16": [], "int8": [], "runtime": ["--nms", "runtime"], "aspect": ["--aspect"]}
+OURS = {
+    "fp16": [],
+    "int8": [],
+    "runtime": ["--nms", "runtime"],
+    "int8-runtime": ["--nms", "runtime"],
+    "aspect": ["--aspect"],
+}
 # These are Ultralytics' own export, by their fixed batch size; "plain" gets EfficientNMS_TRT appended.
-THEIRS = {"peer": 32, "peer8": 8, "peer1": 1, "plain": 32}
+THEIRS = {"peer": 32, "peer1": 1, "plain": 32}
 
 
 def run(*words: object) -> "subprocess.CompletedProcess[str]":
@@ -55,7 +61,7 @@ class Models:
         if path.exists():
             return path
         if kind in OURS:
-            int8 = ["--int8", "--calib", self.calib] if kind == "int8" else []
+            int8 = ["--int8", "--calib", self.calib] if "int8" in kind else []
             run("-m", "pipeline", "build", self.onnx(name), "-o", path, "--opt-level", self.level, *int8)
         else:
             run("-m", __name__, "build", self.onnx(name), self.level)

@@ -1,8 +1,8 @@
 """The measurements. Each method returns one section of the report: rates per second, unless a name says otherwise."""
 
+import json
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,8 +11,6 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
-
-import numpy as np
 
 from pipeline import Detector
 from pipeline.measure.bench_timing import milliseconds, repeat, spread
@@ -30,6 +28,7 @@ _PEER_START = "from ultralytics import YOLO; import sys; YOLO(sys.argv[1], task=
 class Sections:
     models: Models
     folders: Folders
+    labels: Path | None
     clip: Path | None
     rounds: int
     seconds: float  # after which a contestant's turn ends, if the folder has not
@@ -46,11 +45,10 @@ class Sections:
         """10,000 JPEGs to JSON Lines."""
         from scripts.benchmarks.expert import Expert
 
-        ours, plain, *peers = self.models.engines(
-            *(f"yolov8n.{k}" for k in ("fp16", "plain", "peer", "peer8", "peer1"))
-        )
+        ours, plain, *peers = self.models.engines(*(f"yolov8n.{k}" for k in ("fp16", "plain", "peer", "peer1")))
         expert, paths, sample = Expert(plain), c.files(self._coco), self.folders.get("coco", 384)
         with Detector(ours) as detector:
+            detector.warm_up()
             found = list(map(record, detector.stream(c.files(sample))))
             same = {"Ultralytics": c.ultralytics_records(peers[0], sample), "expert": expert.stream(c.files(sample))}
             agreement = {name: c.agreement(found, list(records)) for name, records in same.items()}
@@ -70,10 +68,24 @@ class Sections:
         return {**rates, "agreement": agreement, "ultralytics_by_engine": {p.stem: r for p, r in by_batch.items()}}
 
     def engines(self) -> Section:
-        """Engines alone at batch 32, NMS included."""
-        names = ["yolov8n.plain", "yolov8n.fp16", "yolov8n.int8", "yolov8s.fp16", "yolov8s.int8"]
+        """Engines alone at batch 32. NMS is included, unless the tail is the runtime one."""
+        names = ["yolov8n.plain", "yolov8n.fp16", "yolov8n.int8", "yolov8s.runtime", "yolov8s.int8-runtime"]
         rigs = [c.engine_alone(path, self._coco, self.seconds / 4) for path in self.models.engines(*names)]
         return c.race(self.rounds, **dict(zip(names, rigs, strict=True)))
+
+    def accuracy(self) -> Section:
+        """mAP50-95 at conf 0.001, and the number of detections above 0.25."""
+        names = [f"yolov8{size}.{kind}" for size in "ns" for kind in ("runtime", "int8-runtime")]
+        outs = [self.folders.work / f"{name}.json" for name in names]
+        words = ["--model", *self.models.engines(*names), "--data", self.labels, "--images", self.folders.photos]
+        scored = json.loads(run("-m", "pipeline", "eval", *words, "--json", "--out", *outs).stdout)["models"]
+        return {
+            name: {
+                "map_points": 100 * one["map50_95"],
+                "count": sum(d["score"] > 0.25 for d in json.loads(out.read_bytes())),
+            }
+            for name, one, out in zip(names, scored, outs, strict=True)
+        }
 
     def latency(self) -> Section:
         """One array in, boxes on the host."""
@@ -104,7 +116,7 @@ class Sections:
         """ONNX Runtime on all cores."""
         ours, peer, folder = self.models.onnx("yolov8n.fp16"), self.models.onnx("yolov8n.peer1"), self._coco
         with Detector(ours) as detector:
-            list(detector.stream(c.files(folder)[:8]))
+            list(detector.stream(c.files(folder)[:32]))
             return c.race(
                 self.rounds,
                 api=partial(c.through_api, detector, c.files(folder), self._out, 2 * self.seconds),
@@ -125,12 +137,12 @@ class Sections:
                 form: (form, "yolov8n.fp16", "yolov8n.peer", {})
                 for form in ("1080p", "12mp", "thumbnail", "png", "progressive", "mixed")
             },
-            "yolov8s": ("coco", "yolov8s.fp16", "yolov8s.peer", {}),
+            "yolov8s": ("coco", "yolov8s.runtime", None, {}),
             "masks": ("coco", "yolov8n-seg.fp16", "yolov8n-seg.peer", {}),
             "pose": ("coco", "yolo11n-pose.fp16", "yolo11n-pose.peer", {}),
             "conf 0.001": ("coco", "yolov8n.runtime", "yolov8n.peer", {"conf": 0.001, "max_det": 300}),
             "batch 1": ("coco", "yolov8n.fp16", "yolov8n.peer1", {"batch": 1}),
-            "batch 8": ("coco", "yolov8n.fp16", "yolov8n.peer8", {"batch": 8}),
+            "batch 8": ("coco", "yolov8n.fp16", None, {"batch": 8}),
             "plugin tail": ("coco", "yolov8n.fp16", None, {}),
             "runtime tail": ("coco", "yolov8n.runtime", None, {}),
             "int8": ("coco", "yolov8n.int8", None, {}),
@@ -150,6 +162,7 @@ class Sections:
                 if case.startswith("cuda"):  # as on a GPU without the hardware decoder
                     stack.enter_context(patch.object(nvjpeg, "HARDWARE", nvjpeg.CUDA))
                 detector = stack.enter_context(Detector(self.models.engine(ours), **options))
+                detector.warm_up()
                 c.through_api(detector, c.files(folder), self._out, self.seconds / 3)
                 rates[case] = {"ours": c.through_api(detector, c.files(folder), self._out, self.seconds)}
             if peer:
@@ -171,6 +184,7 @@ class Sections:
                 "GPU arrays": [torch.from_numpy(a).cuda() for a in arrays],
             }
             for name, images in forms.items():
+                detector.warm_up()
                 list(detector.stream(images * 8))
                 rates[name] = {"ours": c.through_api(detector, images * 1000, self._out, self.seconds)}
         rates["draw"] = {
@@ -185,9 +199,10 @@ class Sections:
 
         assert self.clip, "this section needs --clip"
         ours, peer = self.models.engines("yolov8n.fp16", "yolov8n.peer")
-        clip = loop(self.clip, 4, self.folders.work / "clip.mp4")
+        clip = loop(self.clip, 8, self.folders.work / "clip.mp4")
         with Detector(ours) as detector:
-            list(islice(detector.stream([clip] * 8), 256))
+            detector.warm_up()
+            list(islice(detector.stream([clip]), 64))
             return c.race(
                 1,
                 one=partial(c.through_api, detector, [clip], self._out, 60),
@@ -212,16 +227,16 @@ class Sections:
 
     def _watch(self, source: Path, marks: tuple[int, ...]) -> Section:
         import psutil
+        import pynvml
 
-        from pipeline.runtime.cuda import Gpu
-
-        gpu, levels, count = Gpu(), {}, 0
-        free, start = gpu.memory()[0], time.perf_counter()
+        pynvml.nvmlInit()
+        gpu, levels, count = pynvml.nvmlDeviceGetHandleByIndex(0), {}, 0
         words = [sys.executable, "-m", "pipeline", "detect", source, "--model", self.models.engine("yolov8n.fp16")]
         with subprocess.Popen(list(map(str, words)), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as job:
             assert job.stdout
             for count, _ in enumerate(job.stdout, 1):
                 if count in marks:
-                    used = np.array([psutil.Process(job.pid).memory_info().rss, free - gpu.memory()[0]]) / 2**20
-                    levels[f"after {count}"] = {"host_mib": float(used[0]), "gpu_mib": float(used[1])}
-        return {**levels, "records": count, "exit": job.returncode, "seconds": time.perf_counter() - start}
+                    used = {p.pid: p.usedGpuMemory for p in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)}
+                    host = psutil.Process(job.pid).memory_info().rss
+                    levels[f"after {count}"] = {"host_mib": host >> 20, "gpu_mib": used.get(job.pid, -1) >> 20}
+        return {**levels, "records": count, "exit": job.returncode}

@@ -37,7 +37,7 @@ def test_an_fp32_engine_matches_the_reference(exported, built):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("flags", [(), ("--nms", "runtime"), ("--nms", "onnx")], ids=["efficient", "runtime", "onnx"])
+@pytest.mark.parametrize("flags", [(), ("--nms", "runtime")], ids=["efficient", "runtime"])
 def test_an_fp16_engine_with_gpu_decoding_finds_the_reference(exported, built, flags, record_property):
     with Detector(built(exported("yolov8n.pt", *flags)), decoder="gpu") as detector:
         results = list(detector.stream(photos()))

@@ -66,7 +66,9 @@ def run(
     for _, alike in groupby((_input(path, spec) for path in paths), key=np.shape):
         while batch := list(islice(alike, spec.fixed_batch or 1)):
             filler = batch[-1:] * ((spec.fixed_batch or 1) - len(batch))
-            outputs = runner.run(names, {INPUT: np.stack(batch + filler)})
+            # Some versions hand the input back as a view that does not keep it alive.
+            feed = {INPUT: np.stack(batch + filler)}
+            outputs = [feed.get(name, output) for name, output in zip(names, runner.run(names, feed), strict=True)]
             for row in range(len(batch)):
                 yield {name: output[row] for name, output in zip(names, outputs, strict=True)}
 

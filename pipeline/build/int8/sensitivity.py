@@ -18,7 +18,7 @@ log = logging.getLogger("pipeline")
 
 IMAGES = 16
 STRETCHES = 16
-TOLERATED = 0.02  # of `_Probe.error`. Not less, since each float stretch costs two slow conversions
+TOLERATED = 0.025  # of `_Probe.error`. Not less, since each float stretch costs two slow conversions
 
 
 def shares_of_work(graph: Graph, groups: Sequence[Group], areas: Mapping[str, int]) -> np.ndarray:

@@ -5,8 +5,16 @@ from itertools import accumulate
 
 import numpy as np
 
-from pipeline.build.rewrites.patterns import channels, geometry, is_dense, joins_channels, set_weights, weights
-from pipeline.graph import Graph, Node, Ops, Tensor, gs, producer, replace
+from pipeline.build.rewrites.patterns import (
+    channels,
+    doubling,
+    geometry,
+    is_dense,
+    joins_channels,
+    set_weights,
+    weights,
+)
+from pipeline.graph import Graph, Node, Ops, Tensor, producer, replace
 
 
 def fold_residuals(graph: Graph) -> None:
@@ -43,7 +51,7 @@ def distribute_convolutions(graph: Graph) -> None:
             continue
         (kernel, bias), terms, rest = weights(conv), [], []
         for tensor, own in zip(concat.inputs, columns, strict=True):
-            if resize := _enlarging(tensor):
+            if resize := doubling(tensor):
                 small = ops("Conv", resize.inputs[0], kernel[:, own])
                 terms.append(ops("Resize", small, *resize.inputs[1:], **resize.attrs))
             elif any(node.op == "Split" for node in tensor.outputs):
@@ -70,12 +78,3 @@ def _read_once(graph: Graph) -> Iterator[tuple[Node, Node, list[slice]]]:
 def _columns(tensors: list[Tensor], start: int) -> list[slice]:
     edges = list(accumulate((channels(tensor) or 0 for tensor in tensors), initial=start))
     return list(map(slice, edges, edges[1:]))
-
-
-def _enlarging(tensor: Tensor) -> Node | None:
-    """The Resize that repeats pixels to make `tensor`, if it would do the same for any number of channels."""
-    node = producer(tensor, "Resize")
-    if not node or node.attrs.get("mode", "nearest") != "nearest" or len(node.inputs) != 3 or len(tensor.outputs) > 1:
-        return None
-    scales = node.inputs[2]
-    return node if isinstance(scales, gs.Constant) and scales.values.tolist() == [1, 1, 2, 2] else None

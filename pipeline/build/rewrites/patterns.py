@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pipeline.graph import Node, Ops, Tensor, gs
+from pipeline.graph import Node, Ops, Tensor, gs, producer
 
 
 def is_dense(node: Node) -> bool:
@@ -42,3 +42,12 @@ def channels(tensor: Tensor) -> int | None:
 
 def joins_channels(node: Node) -> bool:
     return node.op == "Concat" and node.attrs["axis"] == 1 and all(map(channels, node.inputs))
+
+
+def doubling(tensor: Tensor) -> Node | None:
+    """The Resize that repeats pixels to make `tensor`, if it would do the same for any number of channels."""
+    node = producer(tensor, "Resize")
+    if not node or node.attrs.get("mode", "nearest") != "nearest" or len(node.inputs) != 3 or len(tensor.outputs) > 1:
+        return None
+    scales = node.inputs[2]
+    return node if isinstance(scales, gs.Constant) and scales.values.tolist() == [1, 1, 2, 2] else None

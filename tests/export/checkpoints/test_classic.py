@@ -131,10 +131,9 @@ def test_yolov5_with_one_class_still_multiplies(exported, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", V5)
-def test_yolov5_engines(exported, built, name):
-    with Detector(built(exported(f"{name}.pt"))) as detector:
-        assert share_found(list(detector.stream(photos())), reference(name), 0.85) >= 0.92
+def test_yolov5_with_focus_in_int8(exported, built):
+    with Detector(built(exported("yolov5s-focus.pt"), "--int8", "--calib", data("coco-calib"))) as detector:
+        assert share_found(list(detector.stream(photos())), reference("yolov5s-focus"), 0.7) >= 0.85
 
 
 @pytest.mark.gpu

@@ -1,0 +1,56 @@
+"""Engines of every kind of graph find what ONNX Runtime finds with the same file."""
+
+import pytest
+
+from pipeline import Detector
+from pipeline.media.writers import record
+from tests import seeded
+from tests.support import ROOT, data, photos, share_found
+
+pytestmark = pytest.mark.gpu
+SCENES = sorted((ROOT / "samples" / "images").iterdir())
+
+
+def compare(graph, engine, inputs, overlap=0.9, least=0.95):
+    with Detector(graph) as on_cpu, Detector(engine) as on_gpu:
+        expected, found = list(on_cpu.stream(inputs)), list(on_gpu.stream(inputs))
+    assert share_found(found, list(map(record, expected)), overlap) >= least
+    assert share_found(expected, list(map(record, found)), overlap) >= least
+    return expected, found
+
+
+@pytest.mark.parametrize("flags", [(), ("--nms", "onnx")], ids=["efficient", "onnx"])
+def test_the_demo_with_either_tail(exported, built, flags):
+    graph = exported(ROOT / "weights" / "demo.pt", *flags)
+    compare(graph, built(graph), SCENES)
+
+
+def test_aspect_ratio_canvases(exported, built):
+    graph = exported("yolov8n.pt", "--aspect")
+    compare(graph, built(graph), photos())
+
+
+def test_a_model_with_one_class_on_a_canvas_that_is_not_square(exported, built):
+    graph = exported("yolov7-tiny-narrow.pt", "--imgsz", "256x320")
+    compare(graph, built(graph), photos(4), 0.7, 0.8)  # random weights amplify FP16's rounding
+
+
+def test_an_end_to_end_head(exported, built, tmp_path):
+    graph = exported(seeded.ultralytics_checkpoint(tmp_path, "yolo26n"))
+    compare(graph, built(graph), seeded.scenes(), 0.7, 0.8)
+
+
+def test_masks_in_int8(exported, built):
+    graph = exported("yolov8n-seg.pt")
+    results = compare(graph, built(graph, "--int8", "--calib", data("coco-calib")), photos(), 0.7, 0.8)
+    expected, found = ([result.mask.any(axis=0) for result in side] for side in results)
+    pairs = list(zip(expected, found, strict=True))
+    assert sum((a & b).sum() for a, b in pairs) > 0.85 * sum((a | b).sum() for a, b in pairs)
+
+
+def test_candidates_that_run_out_are_reported(exported, built):
+    """At conf 0 every anchor is a candidate, and at IoU 0.01 few survive."""
+    graph = exported(ROOT / "weights" / "demo.pt", "--conf", 0, "--iou", 0.01, "--max-det", 3000, "--imgsz", 320)
+    for model in (graph, built(graph)):
+        with Detector(model) as detector:
+            assert detector(SCENES[0]).truncated
