@@ -105,4 +105,5 @@ def private(gpus: Sequence[int] = ()) -> Iterator[None]:
         # addresses. No setting prevents that. If Ray renames the method, the patch fails rather than being skipped.
         mock.patch("ray._private.node.Node.start_api_server"),
     ):
+        require("ray._raylet", "ray").Config.initialize("")  # Ray 2.60 reads the token's switch on import
         yield
