@@ -15,6 +15,9 @@ __all__ = ["Detections", "Detector", "Failure", "ImageError", "PipelineError"]
 # Recent ONNX Runtime reports usage to its makers unless this is set before it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
+# CUDA spreads streams over 8 hardware queues by default, so that decoding would wait in line behind an engine.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+
 # Imported on first use, so that `--help` does not wait for NumPy.
 _HOMES = {"Detections": "results", "Failure": "results", "Detector": "runtime.detector"}
 

@@ -82,8 +82,8 @@ class Nms:
 class ScanCheck:
     """Tells which of the JPEGs that `gpu_header` passed have all of their compressed data."""
 
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu, self._stream, self._kernel = gpu, gpu.stream(urgent=True), Kernel(gpu, "scan", "pppp")
+    def __init__(self, gpu: Gpu, stream: Stream) -> None:
+        self._gpu, self._stream, self._kernel = gpu, stream, Kernel(gpu, "scan", "pppp")
         self._block: Mirror | None = None
         self._scratch: Buffer | None = None
 

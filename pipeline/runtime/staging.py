@@ -50,7 +50,10 @@ class Stager:
         *starts, size = accumulate(map(decoded_size, headers), initial=0)
         self._decoded = memory = grown(self._gpu, self._decoded, size, Buffer)
         pointers, pitches = [memory.pointer + start for start in starts], list(map(_pitch, headers))
-        decoder, check = self._jpeg_tools = self._jpeg_tools or (BatchDecoder(codec), ScanCheck(self._gpu))
+        decoder, check = self._jpeg_tools = self._jpeg_tools or (
+            BatchDecoder(codec),
+            ScanCheck(self._gpu, self._stream),
+        )
         check.start(files)
         taken, sound = decoder.decode(files, pointers, pitches, spin), check.result(spin)
         if not taken:

@@ -19,7 +19,7 @@ def by_kernel(files):
 
     gpu = Gpu()
     with gpu.current():
-        (check := ScanCheck(gpu)).start(files)
+        (check := ScanCheck(gpu, gpu.stream())).start(files)
         return list(map(bool, check.result(True)))
 
 

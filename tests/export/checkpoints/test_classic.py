@@ -139,8 +139,8 @@ def test_yolov5_with_focus_in_int8(exported, built):
 @pytest.mark.gpu
 def test_yolov7_d6_engine(exported, built):
     picture, record = wanted_detections("yolov7-d6-narrow")
-    with Detector(built(exported("yolov7-d6-narrow.pt", *SIZE))) as detector:
-        assert share_found([detector(picture)], [record], 0.7) >= 0.8  # random weights amplify FP16's rounding
+    with Detector(built(exported("yolov7-d6-narrow.pt", *SIZE), "--fp32")) as detector:
+        assert share_found([detector(picture)], [record], 0.9) >= 0.95
 
 
 @pytest.mark.gpu
@@ -150,7 +150,7 @@ def test_a_plain_tensorrt_client(exported, built):
     logger = trt.Logger(trt.Logger.WARNING)
     trt.init_libnvinfer_plugins(logger, "")
     runtime = trt.Runtime(logger)
-    engine = runtime.deserialize_cuda_engine(built(exported("yolov7-d6-narrow.pt", *SIZE)).read_bytes())
+    engine = runtime.deserialize_cuda_engine(built(exported("yolov7-d6-narrow.pt", *SIZE), "--fp32").read_bytes())
     assert {engine.get_tensor_name(i) for i in range(engine.num_io_tensors)} == {"images", *DETECTIONS}
 
     pixels, all_boxes, table = vector("yolov7-d6-narrow")
