@@ -17,7 +17,7 @@ from scripts.benchmarks.folders import Folders
 from scripts.benchmarks.models import Models
 from scripts.benchmarks.sections import Sections
 
-SECTIONS = ("folder", "engines", "accuracy", "latency", "startup", "cpu", "memory", "wide", "extras", "video", "hour")
+SECTIONS = [name for name, member in vars(Sections).items() if callable(member) and not name.startswith("_")]
 
 
 def main() -> int:

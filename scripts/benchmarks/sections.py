@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice
@@ -128,48 +127,34 @@ class Sections:
         folder = self.folders.get("faulty", 100_000)
         return self._watch(folder, (10_000, 99_000))
 
-    def wide(self) -> Section:
-        """Other inputs, models and options."""
+    def inputs(self) -> Section:
+        """Other sizes and formats."""
+        forms = ("1080p", "12mp", "thumbnail", "png", "progressive", "mixed")
+        return self._on_folders("yolov8n.fp16", "yolov8n.peer", forms)
+
+    def options(self) -> Section:
+        """Other models and options."""
         from pipeline.runtime import nvjpeg
 
-        cases: dict[str, tuple[str, str, str | None, dict[str, Any]]] = {
-            **{
-                form: (form, "yolov8n.fp16", "yolov8n.peer", {})
-                for form in ("1080p", "12mp", "thumbnail", "png", "progressive", "mixed")
-            },
-            "yolov8s": ("coco", "yolov8s.runtime", None, {}),
-            "masks": ("coco", "yolov8n-seg.fp16", "yolov8n-seg.peer", {}),
-            "pose": ("coco", "yolo11n-pose.fp16", "yolo11n-pose.peer", {}),
-            "conf 0.001": ("coco", "yolov8n.runtime", "yolov8n.peer", {"conf": 0.001, "max_det": 300}),
-            "batch 1": ("coco", "yolov8n.fp16", "yolov8n.peer1", {"batch": 1}),
-            "batch 8": ("coco", "yolov8n.fp16", None, {"batch": 8}),
-            "plugin tail": ("coco", "yolov8n.fp16", None, {}),
-            "runtime tail": ("coco", "yolov8n.runtime", None, {}),
-            "int8": ("coco", "yolov8n.int8", None, {}),
-            "aspect": ("coco", "yolov8n.aspect", None, {}),
-            "aspect 1080p": ("1080p", "yolov8n.aspect", None, {}),
-            **{
-                f"{how} decoder {form}": (form, "yolov8n.fp16", None, {"decoder": "cpu" if how == "cpu" else "gpu"})
-                for how in ("cpu", "cuda")
-                for form in ("coco", "1080p")
-            },
+        both, on = ("coco", "1080p"), self._on_folders
+        with patch.object(nvjpeg, "HARDWARE", nvjpeg.CUDA):  # as on a GPU without the hardware decoder
+            cuda = on("yolov8n.fp16", None, both, decoder="gpu")
+        return {
+            "cuda decoder": cuda,
+            "cpu decoder": on("yolov8n.fp16", None, both, decoder="cpu"),
+            "conf 0.001": on("yolov8n.runtime", "yolov8n.peer", conf=0.001, max_det=300),
+            "batch 1": on("yolov8n.fp16", "yolov8n.peer1", batch=1),
+            "batch 8": on("yolov8n.fp16", None, batch=8),
+            "plugin tail": on("yolov8n.fp16", None),
+            "runtime tail": on("yolov8n.runtime", None),
+            "int8": on("yolov8n.int8", None),
+            "yolov8s": on("yolov8s.runtime", None),
+            "aspect": on("yolov8n.aspect", None, both),
         }
-        self.models.engines(*{name for _, *names, _ in cases.values() for name in names if name})
-        rates: Section = {}
-        for case, (form, ours, peer, options) in cases.items():
-            folder = self.folders.get(form, 10_000)
-            with ExitStack() as stack:
-                if case.startswith("cuda"):  # as on a GPU without the hardware decoder
-                    stack.enter_context(patch.object(nvjpeg, "HARDWARE", nvjpeg.CUDA))
-                detector = stack.enter_context(Detector(self.models.engine(ours), **options))
-                detector.warm_up()
-                c.through_api(detector, c.files(folder), self._out, self.seconds / 3)
-                rates[case] = {"ours": c.through_api(detector, c.files(folder), self._out, self.seconds)}
-            if peer:
-                rates[case]["ultralytics"] = c.through_ultralytics(
-                    self.models.engine(peer), folder, self.seconds, **options
-                )
-        return rates
+
+    def tasks(self) -> Section:
+        """Masks and keypoints."""
+        return {name: self._on_folders(f"{name}.fp16", f"{name}.peer") for name in ("yolov8n-seg", "yolo11n-pose")}
 
     def extras(self) -> Section:
         """Arrays in place of files, and drawing."""
@@ -224,6 +209,19 @@ class Sections:
         return self._watch(
             loop(self.clip, times, self.folders.work / "hour.mp4"), (frames * times // 10, frames * times - 500)
         )
+
+    def _on_folders(self, ours: str, peer: str | None, forms: tuple[str, ...] = ("coco",), **options: Any) -> Section:
+        rates: Section = {}
+        with Detector(self.models.engine(ours), **options) as detector:
+            detector.warm_up()
+            for form in forms:
+                folder = self.folders.get(form, 10_000)
+                c.through_api(detector, paths := c.files(folder), self._out, self.seconds / 4)
+                rates[form] = {"ours": c.through_api(detector, paths, self._out, self.seconds)}
+                if peer:
+                    theirs = self.models.engine(peer)
+                    rates[form]["ultralytics"] = c.through_ultralytics(theirs, folder, self.seconds / 2, **options)
+        return rates
 
     def _watch(self, source: Path, marks: tuple[int, ...]) -> Section:
         import psutil
