@@ -2,7 +2,7 @@
 // The hardware decoder reports nothing when data is missing, and leaves pixels of an earlier image in its place.
 //
 // One block per file. Each thread decodes a stretch from a guessed state; Huffman codes fall into step by themselves,
-// so starting again from the state in which the stretch before ended settles all of them, mostly in two rounds.
+// so starting again from the state in which the stretch before ended settles all of them within a few rounds.
 
 constexpr int THREADS = 512, QUICK_BITS = 10;
 
@@ -22,7 +22,8 @@ __device__ int look_up(const Table& table, bool ac, unsigned bits, int longest) 
     return 0;
 }
 
-struct Header { Table tables[4]; int start, blocks, per_mcu; unsigned char selectors[6]; };  // DC 0, DC 1, AC 0, AC 1
+// The tables are DC 0, DC 1, AC 0 and AC 1. `choices` has a bit for each block of an MCU: DC from bit 0, AC from bit 8.
+struct Header { Table tables[4]; int start, blocks, per_mcu, choices; };
 
 // The host has checked the order and lengths of the segments, and the frame.
 __device__ bool read_header(const unsigned char* file, Header& header) {
@@ -47,11 +48,12 @@ __device__ bool read_header(const unsigned char* file, Header& header) {
         }
         if (segment[1] != 0xDA) continue;
         const int across = frame[7] / 16, down = frame[7] % 16;
-        header.start = end - file, header.per_mcu = across * down + p[0] - 1;
+        header.start = end - file, header.choices = 0, header.per_mcu = across * down + p[0] - 1;
         if (p[0] != frame[5] || header.per_mcu < 1 || header.per_mcu > 6) return false;
         header.blocks = ((number(frame + 3) - 1) / (8 * across) + 1) * ((number(frame + 1) - 1) / (8 * down) + 1) * header.per_mcu;
         for (int block = 0; block < header.per_mcu; ++block) {
-            const int both = header.selectors[block] = p[2 + 2 * max(0, block - across * down + 1)];
+            const int both = p[2 + 2 * max(0, block - across * down + 1)];
+            header.choices |= (both / 16 | both % 16 << 8) << block;
             if (both & 0xEE || !(defined >> both / 16 & 1) || !(defined >> (2 + both % 16) & 1)) return false;
         }
         for (int index = 0; index < 4; ++index)
@@ -100,24 +102,25 @@ extern "C" __global__ void __launch_bounds__(THREADS) scan(
     const unsigned stretch = 8 * max(length / threads + 1, 64), stop = min((t + 1) * stretch, 8u * length);
     const bool idle = t * stretch >= stop;
     State entry = {t * stretch, 0, 0};
+    const int choices = header.choices, per_mcu = header.per_mcu;
     int blocks = 0, wrong = 0;
     for (int round = 0, stale = !idle;; ++round) {
         if (stale) {
             State s = entry;
-            unsigned word = s.bit / 32, high = words[word], low = words[word + 1];
+            unsigned word = s.bit / 32, high = words[word], low = words[word + 1], ahead = words[word + 2];
             for (blocks = wrong = 0; s.bit < stop;) {
-                if (s.bit / 32 != word) high = low, low = words[++word + 1];
+                if (s.bit / 32 != word) high = low, low = ahead, ahead = words[++word + 2];
                 const unsigned bits = __funnelshift_l(low, high, s.bit);
                 if (bits >= 0xFFFF0000) {
                     wrong |= s.block | s.coefficient;
                     s = {(s.bit + 7) / 8 * 8 + 16, 0, 0};
                     continue;
                 }
-                const int index = s.coefficient ? 2 + header.selectors[s.block] % 16 : header.selectors[s.block] / 16;
+                const int index = s.coefficient ? 2 + (choices >> (8 + s.block) & 1) : choices >> s.block & 1;
                 int step = quick[index][bits >> (32 - QUICK_BITS)];
                 if (!step && !(step = look_up(header.tables[index], index > 1, bits, 16))) wrong = step = 1;
                 s.bit += step % 256, s.coefficient += step / 256;
-                if (s.coefficient > 63) ++blocks, s.coefficient = 0, s.block = s.block + 1 == header.per_mcu ? 0 : s.block + 1;
+                if (s.coefficient > 63) ++blocks, s.coefficient = 0, s.block = s.block + 1 == per_mcu ? 0 : s.block + 1;
             }
             exits[t] = s;
         }
