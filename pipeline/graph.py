@@ -114,9 +114,3 @@ def components(links: Iterable[list[str]]) -> Callable[[str], str]:
         for name in names[1:]:
             parent[root(name)] = root(names[0])
     return root
-
-
-def quantised(ops: Ops, tensor: Tensor, scale: np.ndarray, **axis: int) -> Tensor:
-    """`tensor` through a QuantizeLinear and a DequantizeLinear: symmetric INT8."""
-    zero = np.zeros_like(scale, np.int8)
-    return ops("DequantizeLinear", ops("QuantizeLinear", tensor, scale, zero, **axis), scale, zero, **axis)

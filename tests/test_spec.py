@@ -8,8 +8,11 @@ import pytest
 
 from pipeline import Detector, PipelineError
 from pipeline import spec as specs
+from pipeline.build.int8 import calibration
+from pipeline.build.int8.qdq import Setting
 from pipeline.files import atomic
 from pipeline.spec import Canvas, Origin, Sidecar, Spec
+from tests.support import ROOT
 
 SPEC = Spec("YOLOv8", ("猫", "=1"), Canvas(640, 640, smaller=((480, 640),)), 2000, 8400, Origin("a.pt", "00"))
 SIDECAR = Sidecar(SPEC, Origin("a.onnx", "11"), "int8", 32, 3, "8.6.0", "H100", "9.0", 4, "22")
@@ -21,6 +24,13 @@ def load(text):
 
 def test_a_description_survives_storage():
     assert load(specs.dumps(SIDECAR)) == SIDECAR
+
+
+def test_files_of_format_1_open_whole():
+    """Users have such files, so these must never be written again. A sidecar holds what ONNX metadata does."""
+    assert load((ROOT / "tests/stored/sidecar-1.json").read_bytes()) == SIDECAR
+    stored = calibration.load(ROOT / "tests/stored/calibration-1.json", "00")
+    assert (stored.settings, stored.held_out) == ((Setting("images", 0.5, ((0.25, -1.0),)),), (1,))
 
 
 @pytest.mark.parametrize(

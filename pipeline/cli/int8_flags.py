@@ -8,7 +8,7 @@ from pipeline.build.int8 import Options
 from pipeline.errors import PipelineError
 from pipeline.spec import Spec
 
-METHODS = ("percentile", "mse", "max", "entropy")
+METHODS = ("mse", "percentile", "max", "entropy")
 _FLAGS = ("--calib", "--calib-method", "--calib-images", "--max-float", "--no-guard")
 _SAMPLES = Path(__file__).resolve().parents[2] / "samples" / "images"
 

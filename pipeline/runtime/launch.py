@@ -53,7 +53,7 @@ class Letterbox:
     def enqueue(self, stream: Stream, output: int, shape: tuple[int, ...], pad: int, half: bool = False) -> None:
         batch, _, height, width = shape
         self._table.upload(stream, batch * self._IMAGE.size)
-        grid = (math.ceil(math.ceil(height / 4) * width / 256), batch)
+        grid = (math.ceil(math.ceil(height / 4) * width / 256), batch)  # the kernel's ROWS is 4
         self._kernel.launch(stream, grid, 256, self._table.pointer, output, height, width, pad, int(half))
 
 

@@ -1,10 +1,12 @@
 """Strongly typed builds with TensorRT-RTX, whose parser and builder are TensorRT 11's and need no GPU."""
 
+import logging
+
 import onnx
 import pytest
 
 from pipeline import Detector, PipelineError, onnxfile
-from pipeline.build.builder import Settings, prepare
+from pipeline.build.builder import Settings, build_plan, prepare
 from pipeline.build.engine_file import usable_tail
 from pipeline.build.int8 import Options
 from pipeline.build.int8.quantizer import quantize
@@ -12,7 +14,8 @@ from pipeline.build.precision import exact_tensors, to_half
 from pipeline.export.tails import attach_tail
 from pipeline.runtime import trt
 from pipeline.shapes import profile_for
-from tests.support import data, photos, reference, share_found
+from tests import seeded
+from tests.support import ROOT, data, photos, reference, share_found
 
 
 def candidates(path):
@@ -20,10 +23,23 @@ def candidates(path):
     return onnxfile.detach_tail(model, spec), spec
 
 
+@pytest.fixture
+def api(use_tensorrt, monkeypatch):
+    """TensorRT-RTX, told which GPU to build for."""
+    module, new_config = use_tensorrt("tensorrt_rtx"), trt.new_config
+
+    def for_ada(builder):
+        config = new_config(builder)
+        config.num_compute_capabilities = 1
+        config.set_compute_capability(module.ComputeCapability.SM89, 0)
+        return config
+
+    monkeypatch.setattr(trt, "new_config", for_ada)
+    return module
+
+
 def build(api, model, spec, precision):
     builder, (network, _parser), config = prepare(model, spec, profile_for(model, spec, 8, {}), Settings(precision, 0))
-    config.num_compute_capabilities = 1
-    config.set_compute_capability(api.ComputeCapability.SM89, 0)
     assert builder.build_serialized_network(network, config), trt.complaint()
     ports = [network.get_input(0), *map(network.get_output, range(network.num_outputs))]
     assert {port.dtype for port in ports} <= {api.float32, api.int32}
@@ -42,28 +58,43 @@ def build(api, model, spec, precision):
     ],
     ids=" ".join,
 )
-def test_fp16_graphs_build_strongly_typed(exported, use_tensorrt, recipe):
-    api, (model, spec) = use_tensorrt("tensorrt_rtx"), candidates(exported(*recipe))
+def test_fp16_graphs_build_strongly_typed(exported, api, recipe):
+    model, spec = candidates(exported(*recipe))
     spec = usable_tail(spec)
     assert spec.tail == "runtime"  # this TensorRT has no plugins
     assert {dtype for kind, dtype in build(api, model, spec, "fp16") if kind == "CONVOLUTION"} == {"HALF"}
 
 
-def test_fp32_graphs_build_strongly_typed(exported, use_tensorrt):
-    api, (model, spec) = use_tensorrt("tensorrt_rtx"), candidates(exported("yolov8n.pt"))
+def test_fp32_graphs_build_strongly_typed(exported, api):
+    model, spec = candidates(exported("yolov8n.pt"))
     assert "HALF" not in {dtype for _, dtype in build(api, model, usable_tail(spec), "fp32")}
 
 
-def test_int8_graphs_build_strongly_typed(exported, use_tensorrt):
-    api, (model, spec) = use_tensorrt("tensorrt_rtx"), candidates(exported("yolov8n.pt", "--imgsz", "256x320"))
+@pytest.mark.parametrize("name", ["yolov8n.pt", "yolov8n-seg.pt", "yolo11n-pose.pt", "yolov5n.pt", "yolov8n-obb"])
+def test_int8_graphs_build_strongly_typed(exported, api, name, tmp_path):
+    source = name if name.endswith(".pt") else seeded.ultralytics_checkpoint(tmp_path, name)
+    model, spec = candidates(exported(source, "--imgsz", "256x320"))
     layers = build(
         api, quantize(model, spec, Options(data("coco-calib"), "max", 16, 0, guard=False)), usable_tail(spec), "int8"
     )
     assert layers.count(("QUANTIZE", "INT8")) > 50 and ("DEQUANTIZE", "FLOAT") not in layers
 
 
-def test_an_operator_that_tensorrt_lacks_is_named(exported, use_tensorrt):
-    use_tensorrt("tensorrt_rtx")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # TensorRT-RTX takes a timing cache, but puts nothing in
+def test_a_build_keeps_its_timing_cache_and_shows_signs_of_life(exported, api, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("pipeline.build.builder.HEARTBEAT_SECONDS", 0.05)
+    model, spec = candidates(exported(ROOT / "weights" / "demo.pt", "--nms", "runtime"))
+    cache, profile = tmp_path / "new" / "timings", profile_for(model, spec, 2, {})
+    for damage in (False, False, True):
+        if damage:
+            cache.write_bytes(b"junk")
+        with caplog.at_level(logging.INFO, "pipeline"):
+            assert build_plan(model, spec, profile, Settings(workspace_mib=512, timing_cache=cache), None)
+        assert len(cache.read_bytes()) > 4
+    assert "Still building" in caplog.text
+
+
+def test_an_operator_that_tensorrt_lacks_is_named(exported, api):
     model, spec = candidates(exported("yolov8n.pt"))
     with pytest.raises(PipelineError, match=r"EfficientNMS_TRT.*--plugin"):
         prepare(model, spec, {}, Settings())

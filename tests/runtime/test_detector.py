@@ -175,8 +175,7 @@ def test_a_runtime_tail_takes_any_thresholds(runnable, room):
 
 
 def test_results_convert_to_supervision(detector, room):
-    import supervision
-
+    supervision = pytest.importorskip("supervision")
     found = detector(room)
     converted = found.to_supervision()
     assert isinstance(converted, supervision.Detections) and (converted.xyxy == found.xyxy).all()

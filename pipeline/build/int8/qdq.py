@@ -8,7 +8,7 @@ import onnx
 
 from pipeline.build.int8.placement import Group, moved_inputs
 from pipeline.build.int8.ranges import STEPS
-from pipeline.graph import Graph, Node, Ops, Tensor, gs, quantised, to_model
+from pipeline.graph import Graph, Node, Ops, Tensor, gs, to_model
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,13 @@ def insert(model: onnx.ModelProto, groups: Sequence[Group], settings: Sequence[S
         for tensor in (tensors[name] for name in group.tensors):
             for node in list(tensor.outputs):
                 if node.op != "Shape" and not (moved_inputs(node) and node.outputs[0].name in group.tensors):
-                    rounded = quantised(ops, tensor, np.array(setting.scale, np.float32))
+                    rounded = _pair(ops, tensor, np.array(setting.scale, np.float32))
                     node.inputs = [rounded if given is tensor else given for given in node.inputs]
         for node, shift in zip(convolutions(tensors, group), setting.shifts, strict=True):
             source, weights, *bias = node.inputs
             node.inputs = [
                 source,
-                quantised(ops, ops.constant(weights.values), _weight_scales(weights.values), axis=0),
+                _pair(ops, ops.constant(weights.values), _weight_scales(weights.values), axis=0),
                 ops.constant(np.array(shift) + (bias[0].values if bias else 0)),
             ]
     return to_model(graph)
@@ -58,6 +58,12 @@ def insert(model: onnx.ModelProto, groups: Sequence[Group], settings: Sequence[S
 
 def convolutions(tensors: Mapping[str, Tensor], group: Group) -> Iterator[Node]:
     return (tensors[name].inputs[0] for name in group.convolutions)
+
+
+def _pair(ops: Ops, tensor: Tensor, scale: np.ndarray, **axis: int) -> Tensor:
+    """`tensor` through a QuantizeLinear and a DequantizeLinear: symmetric INT8."""
+    zero = np.zeros_like(scale, np.int8)
+    return ops("DequantizeLinear", ops("QuantizeLinear", tensor, scale, zero, **axis), scale, zero, **axis)
 
 
 def _weight_scales(weights: np.ndarray) -> np.ndarray:
