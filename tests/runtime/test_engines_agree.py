@@ -50,7 +50,7 @@ def test_masks_in_int8(exported, built):
 
 def test_candidates_that_run_out_are_reported(exported, built):
     """At conf 0 every anchor is a candidate, and at IoU 0.01 few survive."""
-    graph = exported(ROOT / "weights" / "demo.pt", "--conf", 0, "--iou", 0.01, "--max-det", 3000, "--imgsz", 320)
+    graph = exported(ROOT / "weights" / "demo.pt", "--conf", 0, "--iou", 0.01, "--max-det", 3000, "--imgsz", 640)
     for model in (graph, built(graph)):
         with Detector(model) as detector:
             assert detector(SCENES[0]).truncated
