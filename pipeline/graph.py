@@ -9,6 +9,7 @@ import onnx_graphsurgeon as gs
 
 OPSET = 17  # the newest that TensorRT 8.6 reads
 IR_VERSION = 9
+QUANTIZING = {"QuantizeLinear", "DequantizeLinear"}
 
 Graph = Any
 Node = Any
@@ -63,6 +64,10 @@ class Ops:
         """Centres and sizes [...,2] as x1, y1, x2, y2 [...,4]."""
         half = self("Mul", size, 0.5)
         return self.concat([self("Sub", centre, half), self("Add", centre, half)])
+
+
+def standard_opset(model: onnx.ModelProto) -> onnx.OperatorSetIdProto:
+    return next(entry for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
 
 
 def to_graph(model: onnx.ModelProto) -> Graph:

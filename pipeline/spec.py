@@ -28,6 +28,7 @@ PROTOS = "protos"  # FP32 [B,E,h,w]: mask prototypes that span the canvas
 DETECTIONS = ("num_dets", "det_boxes", "det_scores", "det_classes")
 
 MAX_CANDIDATES = 3840  # the limit of TensorRT's TopK
+BIT_DEPTHS = range(8, 17)  # how many bits of a 16-bit image a user can say are in use
 
 Task = Literal["detect", "segment", "pose", "obb"]
 Tail = Literal["efficient", "onnx", "runtime"]

@@ -7,17 +7,16 @@ by half a pixel.
 import numpy as np
 import onnx
 
-from pipeline.graph import Graph, Node, Ops, Tensor, gs, producer, to_graph, to_model
+from pipeline.graph import QUANTIZING, Graph, Node, Ops, Tensor, gs, producer, standard_opset, to_graph, to_model
 
 _HEAVY = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 _MOVES = {"Concat", "Flatten", "Gather", "GatherElements", "Identity", "Reshape", "Slice", "Split", "Squeeze"}
 _MOVES |= {"Transpose", "Unsqueeze", "ArgMax", "ReduceMax", "TopK", "Shape"}
 _ACTIVATIONS = {"Relu", "LeakyRelu", "HardSwish", "Clip"}
-_QUANTISERS = {"QuantizeLinear", "DequantizeLinear"}
 
 
 def is_quantized(model: onnx.ModelProto) -> bool:
-    return any(node.op_type in _QUANTISERS for node in model.graph.node)
+    return any(node.op_type in QUANTIZING for node in model.graph.node)
 
 
 def exact_tensors(model: onnx.ModelProto) -> set[str]:
@@ -34,7 +33,7 @@ def exact_tensors(model: onnx.ModelProto) -> set[str]:
 
 def to_half(model: onnx.ModelProto) -> onnx.ModelProto:
     """The graph with FP16 types, for a strongly typed build. Its inputs and outputs stay FP32."""
-    if is_quantized(model) and next(o.version for o in model.opset_import if not o.domain) < 19:
+    if is_quantized(model) and standard_opset(model).version < 19:
         model = onnx.version_converter.convert_version(model, 19)  # the first with FP16 scales
     graph = to_graph(model)
     ops, half, nodes = Ops(graph), _half_nodes(graph), list(graph.nodes)
@@ -93,7 +92,7 @@ def _half_nodes(graph: Graph) -> set[int]:
         if not known or node.op == "Cast" or any(isinstance(value, gs.Graph) for value in node.attrs.values()):
             continue
         if id(node) in network:
-            narrow = node.op in _QUANTISERS or any(tensor.name in pixels for tensor in floats)
+            narrow = node.op in QUANTIZING or any(tensor.name in pixels for tensor in floats)
         else:
             follows = bool(floats) and all(id(producer(tensor)) in half for tensor in floats)
             mixes = node.op == "Concat" and len(floats) < len(node.inputs)

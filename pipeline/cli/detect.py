@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from pipeline.cli.arguments import class_list, positive
+from pipeline.spec import BIT_DEPTHS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("input").add_argument
     add("--stride", type=positive, default=1, metavar="N", help="use every Nth frame of a video")
-    add("--bit-depth", type=int, choices=range(8, 17), metavar="BITS", help="the bits in use in 16-bit images")
+    add("--bit-depth", type=int, choices=BIT_DEPTHS, metavar="BITS", help="the bits in use in 16-bit images")
 
     add = parser.add_argument_group("hardware").add_argument
     add("--device", type=_device, default="auto", help="auto, cpu, a GPU's number, several (0,1) or all")

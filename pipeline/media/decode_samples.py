@@ -4,7 +4,6 @@ import numpy as np
 
 from pipeline.errors import ImageError
 
-BIT_DEPTHS = range(8, 17)
 _SENSOR_DEPTHS = (8, 10, 12, 14, 16)
 _FLAG = "Say how many bits the values use with --bit-depth (bit_depth in Python), such as 10, 12 or 16"
 _BLOCK = 1 << 20  # samples scaled at a time, so that a huge image needs no floating-point copy

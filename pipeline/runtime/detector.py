@@ -20,7 +20,7 @@ from pipeline.runtime.inputs import Fitted, fit, on_gpu
 from pipeline.runtime.models import is_engine
 from pipeline.runtime.recognise import recognise
 from pipeline.runtime.request import Request, thresholds_for, wanted_classes
-from pipeline.spec import MAX_CANDIDATES, Spec
+from pipeline.spec import BIT_DEPTHS, MAX_CANDIDATES, Spec
 
 
 class Detector:
@@ -57,7 +57,7 @@ class Detector:
         ordinal = gpu_for(path, device)
         if decoder not in ("auto", "gpu", "cpu"):
             raise PipelineError(f"the decoder must be auto, gpu or cpu, not {decoder!r}")
-        if bit_depth not in (None, *range(8, 17)):
+        if bit_depth not in (None, *BIT_DEPTHS):
             raise PipelineError(f"the bit depth must be between 8 and 16, not {bit_depth}")
         if batch is not None and batch < 1:
             raise PipelineError(f"the batch size must be at least 1, not {batch}")

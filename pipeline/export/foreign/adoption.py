@@ -11,7 +11,7 @@ import onnx
 from pipeline.errors import PipelineError
 from pipeline.export.check import Reference, probe_pictures
 from pipeline.export.foreign import batch, opset
-from pipeline.export.foreign.anatomy import QUANTIZING, Anatomy
+from pipeline.export.foreign.anatomy import Anatomy
 from pipeline.export.foreign.coco import COCO
 from pipeline.export.foreign.options import Options
 from pipeline.export.foreign.recognition import Recognised, recognise
@@ -20,7 +20,7 @@ from pipeline.export.foreign.stem import merge_focus, take_images
 from pipeline.export.heads.base import Network
 from pipeline.export.names import as_names, fitting, numbered
 from pipeline.export.simplify import simplify
-from pipeline.graph import OPSET, Graph, Ops, gs, replace, to_graph, to_model
+from pipeline.graph import OPSET, QUANTIZING, Graph, Ops, gs, replace, to_graph, to_model
 from pipeline.runtime.onnxrt import session
 from pipeline.spec import MAX_CANDIDATES
 

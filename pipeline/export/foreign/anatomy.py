@@ -11,7 +11,6 @@ from pipeline.graph import Graph, Node, Ops, Tensor, gs, producer
 
 PLUGINS = {"EfficientNMS_TRT", "BatchedNMS_TRT", "BatchedNMSDynamic_TRT"}
 RESHAPING = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
-QUANTIZING = {"QuantizeLinear", "DequantizeLinear"}
 _SELECTING = {"NonMaxSuppression", "TopK", "NonZero", "ArgMax", *PLUGINS}
 _LEARNED = {"Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "Gemm", "MatMul", "MatMulInteger", "QLinearMatMul"}
 

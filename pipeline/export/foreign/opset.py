@@ -6,27 +6,24 @@ import onnx
 
 from pipeline.errors import PipelineError
 from pipeline.export.foreign.anatomy import constant
-from pipeline.graph import OPSET, Node, Ops, to_graph, to_model
+from pipeline.graph import OPSET, Node, Ops, standard_opset, to_graph, to_model
 
 log = logging.getLogger("pipeline")
 
 
-def version(model: onnx.ModelProto) -> int:
-    return next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
-
-
 def raised(model: onnx.ModelProto) -> onnx.ModelProto:
-    if version(model) >= OPSET:
+    current = standard_opset(model).version
+    if current >= OPSET:
         return model
     try:
         return onnx.version_converter.convert_version(model, OPSET)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
-        raise PipelineError(f"cannot convert opset {version(model)} ({error}). Export with opset {OPSET}.") from error
+        raise PipelineError(f"cannot convert opset {current} ({error}). Export with opset {OPSET}.") from error
 
 
 def lowered(model: onnx.ModelProto) -> onnx.ModelProto:
     """ONNX's own converter lacks most steps down. Needs a simplified model, and returns it as it is if it cannot."""
-    current = version(model)
+    current = standard_opset(model).version
     if current <= OPSET:
         return model
     graph = to_graph(model)
@@ -35,7 +32,7 @@ def lowered(model: onnx.ModelProto) -> onnx.ModelProto:
         if not node.domain and onnx.defs.has(node.op, OPSET):
             _lower(ops, node, current)
     result = to_model(graph)
-    next(entry for entry in result.opset_import if entry.domain in ("", "ai.onnx")).version = OPSET
+    standard_opset(result).version = OPSET
     try:
         onnx.checker.check_model(result)
     except onnx.checker.ValidationError as error:

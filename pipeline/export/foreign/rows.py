@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeline.errors import PipelineError
-from pipeline.export.foreign.anatomy import QUANTIZING, RESHAPING, Anatomy
+from pipeline.export.foreign.anatomy import RESHAPING, Anatomy
 from pipeline.export.foreign.options import FAMILIES, Options
 from pipeline.export.foreign.stem import find_focus
 from pipeline.export.heads.base import cell_table
 from pipeline.export.heads.tables import Coding, Piece, Table, TableHead
-from pipeline.graph import Node, Tensor, producer
+from pipeline.graph import QUANTIZING, Node, Tensor, producer
 from pipeline.spec import Canvas, Task
 
 
