@@ -13,6 +13,16 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 DATA = Path(os.environ.get("PIPELINE_TEST_DATA", ROOT.parent / "shared" / "data"))
 
+# Arguments of `export` that give each kind of graph that a build has to handle.
+FLOAT_RECIPES = [
+    ["yolov8n.pt"],
+    ["yolov8n.pt", "--aspect"],
+    ["yolov8n-seg.pt"],
+    ["yolo11n-pose.pt"],
+    ["yolov5n.pt"],
+    ["yolox_nano.onnx"],
+]
+
 
 def data(*parts):
     """A file of the third-party test data. Without it the test is skipped, except in CI."""

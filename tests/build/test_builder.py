@@ -15,7 +15,7 @@ from pipeline.export.tails import attach_tail
 from pipeline.runtime import trt
 from pipeline.shapes import profile_for
 from tests import seeded
-from tests.support import ROOT, data, photos, reference, share_found
+from tests.support import FLOAT_RECIPES, ROOT, data, photos, reference, share_found
 
 
 def candidates(path):
@@ -46,18 +46,7 @@ def build(api, model, spec, precision):
     return [(layer.type.name, layer.get_output(0).dtype.name) for layer in network]
 
 
-@pytest.mark.parametrize(
-    "recipe",
-    [
-        ["yolov8n.pt"],
-        ["yolov8n.pt", "--aspect"],
-        ["yolov8n-seg.pt"],
-        ["yolo11n-pose.pt"],
-        ["yolov5n.pt"],
-        ["yolox_nano.onnx"],
-    ],
-    ids=" ".join,
-)
+@pytest.mark.parametrize("recipe", FLOAT_RECIPES, ids=" ".join)
 def test_fp16_graphs_build_strongly_typed(exported, api, recipe):
     model, spec = candidates(exported(*recipe))
     spec = usable_tail(spec)

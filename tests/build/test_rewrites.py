@@ -10,17 +10,9 @@ from pipeline import onnxfile
 from pipeline.build.rewrites import for_fp16, for_int8
 from pipeline.runtime.letterbox import letterbox
 from pipeline.runtime.onnxrt import session
-from tests.support import photos
+from tests.support import FLOAT_RECIPES, photos
 
-RECIPES = [
-    ["yolov8n.pt"],
-    ["yolov8n.pt", "--aspect"],
-    ["yolov8n-seg.pt"],
-    ["yolo11n-pose.pt"],
-    ["yolov5n.pt"],
-    ["yolox_nano.onnx"],
-    ["yolo26n_int8.onnx"],
-]
+RECIPES = [*FLOAT_RECIPES, ["yolo26n_int8.onnx"]]
 
 
 @pytest.mark.parametrize("rewrite", [for_fp16, for_int8])
