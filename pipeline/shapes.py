@@ -53,8 +53,7 @@ def profile_for(
             raise PipelineError(f"the batch size of this graph is fixed at {dims[0]}. Leave out --batch.")
         least = usual = tuple(dims[1:])
         if spec and name == INPUT:
-            usual = (3, spec.canvas.height, spec.canvas.width)
-            least = (3, *map(min, zip(usual[1:], *spec.canvas.smaller, strict=True)))
+            least, usual = (3, *spec.canvas.least), (3, spec.canvas.height, spec.canvas.width)
         if 0 in usual:
             raise PipelineError(
                 f"the input {name} is {shown}. Give its size: --shapes {name}:1x3x480x640, for example."

@@ -51,6 +51,12 @@ class Canvas:
         if min(self.height, self.width) <= self.margin or not 0 <= self.pad <= 255:
             raise ValueError(f"{self.height}x{self.width} with grey level {self.pad} is no canvas")
 
+    @property
+    def least(self) -> tuple[int, int]:
+        """The least height together with the least width, which is how TensorRT sees the smallest canvas."""
+        heights, widths = zip((self.height, self.width), *self.smaller, strict=True)
+        return min(heights), min(widths)
+
 
 @dataclass(frozen=True)
 class Thresholds:

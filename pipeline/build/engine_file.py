@@ -46,27 +46,25 @@ def build_engine(
     if settings.timing_cache is None:
         name = re.sub(r"[^\w.]+", "-", f"{gpu.name} {version}")
         settings = replace(settings, timing_cache=cache_dir() / "timing" / f"{name}.cache")
+    log.info(
+        "Building %s with TensorRT %s for %s at level %d. This takes minutes; --opt-level 0 is quickest.",
+        *(settings.precision.upper(), version, gpu.name, settings.opt_level),
+    )
+    plan = build_plan(model, spec, profile, settings, gpu)
+    sidecar = Sidecar(
+        spec=spec,
+        origin=origin,
+        precision=settings.precision,
+        batch=max((most[0] for _, _, most in profile.values()), default=1),
+        opt_level=settings.opt_level,
+        tensorrt=version,
+        gpu=gpu.name,
+        compute_capability=gpu.compute_capability,
+        size=len(plan),
+        sha256=hashlib.sha256(plan).hexdigest(),
+    )
+    # The plan is safely on disk before the sidecar changes, and takes its name right after.
     with atomic(out) as draft:
-        draft.touch()  # fail now, not after minutes, if the folder cannot be written to
-        draft.unlink()
-        log.info(
-            "Building %s with TensorRT %s for %s at level %d. This takes minutes; --opt-level 0 is quickest.",
-            *(settings.precision.upper(), version, gpu.name, settings.opt_level),
-        )
-        plan = build_plan(model, spec, profile, settings, gpu)
-        sidecar = Sidecar(
-            spec=spec,
-            origin=origin,
-            precision=settings.precision,
-            batch=max((most[0] for _, _, most in profile.values()), default=1),
-            opt_level=settings.opt_level,
-            tensorrt=version,
-            gpu=gpu.name,
-            compute_capability=gpu.compute_capability,
-            size=len(plan),
-            sha256=hashlib.sha256(plan).hexdigest(),
-        )
-        # The plan is safely on disk before the sidecar changes, and takes its name right after.
         write_atomic(draft, plan)
         write_atomic(specs.sidecar_path(out), specs.dumps(sidecar).encode())
     log.info("Wrote %s (%.1f MB) in %.0f s", out, len(plan) / 1e6, time.monotonic() - start)

@@ -22,8 +22,8 @@ def is_quantized(model: onnx.ModelProto) -> bool:
 def exact_tensors(model: onnx.ModelProto) -> set[str]:
     """The names of the FP32 tensors that are computed after the FP16 part."""
     graph = to_graph(model)
-    network, half = _network(graph), _half_nodes(graph)
-    after: set[str] = set()
+    network = _network(graph)
+    half, after = _half_nodes(graph, network), set[str]()
     for node in graph.nodes:
         follows = any(t.name in after or id(producer(t)) in half for t in node.inputs if _is_float(t))
         if follows and id(node) not in half and id(node) not in network:
@@ -36,7 +36,7 @@ def to_half(model: onnx.ModelProto) -> onnx.ModelProto:
     if is_quantized(model) and standard_opset(model).version < 19:
         model = onnx.version_converter.convert_version(model, 19)  # the first with FP16 scales
     graph = to_graph(model)
-    ops, half, nodes = Ops(graph), _half_nodes(graph), list(graph.nodes)
+    ops, half, nodes = Ops(graph), _half_nodes(graph, _network(graph)), list(graph.nodes)
     narrowed = {t.name for node in nodes if id(node) in half for t in node.outputs if _is_float(t)}
     converted: dict[tuple[str, bool], Tensor] = {}
 
@@ -81,8 +81,8 @@ def _network(graph: Graph) -> set[int]:
     return found
 
 
-def _half_nodes(graph: Graph) -> set[int]:
-    network, half = _network(graph), set()
+def _half_nodes(graph: Graph, network: set[int]) -> set[int]:
+    half = set()
     pixels = {tensor.name for tensor in graph.inputs}  # what depends on the inputs' values, not only on their shapes
     for node in graph.nodes:
         if node.op != "Shape" and any(tensor.name in pixels for tensor in node.inputs):

@@ -55,6 +55,7 @@ class Worker:
                     self._detector = Detector(Path(folder, self._job.model), **self._job.options)
                 except PipelineError as error:
                     raise PipelineError(f"on a worker: {str(error).replace(folder + '/', '')}") from error
+            self._detector.warm_up()
         return self._detector
 
     def _detect(self, task: list[Input]) -> Iterator[Result]:

@@ -5,8 +5,7 @@ import onnx
 
 from pipeline import spec as specs
 from pipeline.export.heads.base import Chosen, Network
-from pipeline.export.rewrites import rewrite
-from pipeline.graph import Ops, gs, to_graph, to_model
+from pipeline.graph import Ops, gs, to_model
 from pipeline.onnxfile import CANDIDATE_COUNT, detach_tail
 from pipeline.spec import MAX_CANDIDATES, Origin, Spec, Tail, Thresholds
 
@@ -25,9 +24,7 @@ def add_candidates(
 ) -> tuple[onnx.ModelProto, Spec]:
     """The graph up to the boundary, and its description. Uses up `network.graph`."""
     graph, head, canvas = network.graph, network.head, network.canvas
-    # TensorRT checks K against the least height together with the least width.
-    smallest = map(min, zip((canvas.height, canvas.width), *canvas.smaller, strict=True))
-    count = candidate_count(thresholds, tail, head.anchors(*smallest))
+    count = candidate_count(thresholds, tail, head.anchors(*canvas.least))
     spec = Spec(
         family=network.family,
         names=network.names,
@@ -49,4 +46,4 @@ def add_candidates(
     graph.outputs = [ops("Identity", tensor) for tensor in tensors[: len(spec.boundary)]]
     for output, name in zip(graph.outputs, spec.boundary, strict=True):
         output.name, output.dtype = name, np.int32 if name == specs.CLASSES else np.float32
-    return detach_tail(to_model(rewrite(to_graph(to_model(graph)))), spec), spec
+    return detach_tail(to_model(graph), spec), spec

@@ -107,7 +107,7 @@ def _change_tail(model: onnx.ModelProto, spec: Spec, request: Request) -> tuple[
         raise PipelineError(f"this file's size, {show_size(size)}, is built in. Export {spec.origin.name} instead.")
     tail = _tail(request, spec.task, spec.end_to_end, spec.tail)
     thresholds = replace(spec.thresholds, **request.thresholds)
-    rows, columns = map(min, zip(size, *canvas.smaller, strict=True))
+    rows, columns = canvas.least
     count = candidate_count(thresholds, tail, spec.anchors * rows * columns // (canvas.height * canvas.width))
     names = fitting(request.names or spec.names, len(spec.names))
     spec = replace(spec, names=names, tail=tail, thresholds=thresholds, candidates=count)

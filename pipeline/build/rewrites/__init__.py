@@ -11,7 +11,7 @@ import onnx
 
 from pipeline.build.rewrites.channels import fold_stem, pad_channels
 from pipeline.build.rewrites.concats import distribute_convolutions, fold_residuals
-from pipeline.build.rewrites.splits import divide_convolutions, read_whole
+from pipeline.build.rewrites.splits import divide_convolutions, read_whole, rejoin_splits
 from pipeline.graph import Graph, to_graph, to_model
 
 
@@ -25,7 +25,7 @@ def for_int8(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _apply(model: onnx.ModelProto, *rewrites: Callable[[Graph], None]) -> onnx.ModelProto:
-    for rewrite in rewrites:
+    for rewrite in (rejoin_splits, *rewrites):
         rewrite(graph := to_graph(model))
         model = to_model(graph)
     return model

@@ -6,6 +6,19 @@ from pipeline.build.rewrites.patterns import channels, is_dense, set_weights, we
 from pipeline.graph import Graph, Ops, activated_convolution, gs, producer, replace
 
 
+def rejoin_splits(graph: Graph) -> None:
+    """Where a Concat takes all the parts of a Split in order, give it the whole tensor: that saves copying them."""
+    for concat in (node for node in graph.nodes if node.op == "Concat"):
+        for start, tensor in enumerate(concat.inputs):
+            split = producer(tensor, "Split")
+            if split is None or split.attrs.get("axis", 0) != concat.attrs["axis"]:
+                continue
+            stop = start + len(split.outputs)
+            if list(concat.inputs[start:stop]) == list(split.outputs):
+                concat.inputs = [*concat.inputs[:start], split.inputs[0], *concat.inputs[stop:]]
+                break
+
+
 def read_whole(graph: Graph) -> None:
     """Where only convolutions read the parts of up to 32 channels, let them read all, with zeros for the rest."""
     ops = Ops(graph)
