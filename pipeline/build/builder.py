@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import onnx
 
-from pipeline.build.precision import exact_tensors, is_quantized, to_half
-from pipeline.build.rewrites import for_fp16
+from pipeline.build.precision import half_and_exact, is_quantized, to_half
+from pipeline.build.rewrites import for_engines, for_fp16
 from pipeline.errors import PipelineError
 from pipeline.export.tails import attach_tail
 from pipeline.files import write_atomic
@@ -43,10 +43,10 @@ def prepare(model: onnx.ModelProto, spec: Spec | None, profile: Profile, setting
     api, half = trt.api(), settings.precision != "fp32"
     builder = api.Builder(trt.logger())
     network, config = trt.new_network(builder), trt.new_config(builder)
-    if spec and settings.precision == "fp16":
-        model = for_fp16(model)
-    exact = exact_tensors(model) if half and not trt.strongly_typed() else None
-    if half and exact is None:
+    if spec:
+        model = for_engines(for_fp16(model) if settings.precision == "fp16" else model)
+    pinned = half_and_exact(model) if half and not trt.strongly_typed() else None
+    if half and not pinned:
         model = to_half(model)
     if spec:
         model = attach_tail(model, spec, flag_overflow=True)
@@ -60,8 +60,8 @@ def prepare(model: onnx.ModelProto, spec: Spec | None, profile: Profile, setting
             f"TensorRT {api.__version__} cannot read this graph ({reason}). If an operator comes from a plugin, load "
             "that with --plugin; else try a newer TensorRT, or run the ONNX file on the CPU."
         )
-    if exact is not None:
-        trt.set_precision(network, config, is_quantized(model), exact)
+    if pinned:
+        trt.set_precision(network, config, is_quantized(model), *pinned)
     if not half:
         config.clear_flag(api.BuilderFlag.TF32)
 

@@ -11,7 +11,7 @@ from pipeline.graph import QUANTIZING, Graph, Node, Ops, Tensor, gs, producer, s
 
 _HEAVY = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 _MOVES = {"Concat", "Flatten", "Gather", "GatherElements", "Identity", "Reshape", "Slice", "Split", "Squeeze"}
-_MOVES |= {"Transpose", "Unsqueeze", "ArgMax", "ReduceMax", "TopK", "Shape"}
+_MOVES |= {"Transpose", "Unsqueeze", "ArgMax", "ReduceMax", "TopK", "ScatterElements", "Min", "Shape"}
 _ACTIVATIONS = {"Relu", "LeakyRelu", "HardSwish", "Clip"}
 
 
@@ -19,8 +19,8 @@ def is_quantized(model: onnx.ModelProto) -> bool:
     return any(node.op_type in QUANTIZING for node in model.graph.node)
 
 
-def exact_tensors(model: onnx.ModelProto) -> set[str]:
-    """The names of the FP32 tensors that are computed after the FP16 part."""
+def half_and_exact(model: onnx.ModelProto) -> tuple[set[str], set[str]]:
+    """The names of the FP16 tensors, and of the FP32 ones that are computed after them."""
     graph = to_graph(model)
     network = _network(graph)
     half, after = _half_nodes(graph, network), set[str]()
@@ -28,7 +28,7 @@ def exact_tensors(model: onnx.ModelProto) -> set[str]:
         follows = any(t.name in after or id(producer(t)) in half for t in node.inputs if _is_float(t))
         if follows and id(node) not in half and id(node) not in network:
             after.update(tensor.name for tensor in node.outputs)
-    return after
+    return {tensor.name for node in graph.nodes if id(node) in half for tensor in node.outputs}, after
 
 
 def to_half(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -90,7 +90,7 @@ def _dataset(ray: Any, tasks: list[list[Input]], job: Job, count: int, needs: di
         return rows.map_batches(
             Worker,
             fn_constructor_args=(ray.put(job),),
-            batch_size=None,
+            batch_size=1,
             batch_format="pyarrow",
             compute=ray.data.ActorPoolStrategy(min_size=1, initial_size=count, max_size=count),
             max_task_retries=RETRIES,

@@ -12,6 +12,7 @@ from pipeline.errors import PipelineError, install_command, require
 
 log = logging.getLogger("pipeline")
 _errors: deque[str] = deque(maxlen=3)
+_HALF_LAYERS = {"CONVOLUTION", "DECONVOLUTION", "ACTIVATION", "ELEMENTWISE", "POOLING", "RESIZE"}
 
 
 @cache
@@ -96,8 +97,12 @@ def new_config(builder: Any) -> Any:
     return config
 
 
-def set_precision(network: Any, config: Any, int8: bool, exact: set[str]) -> None:
-    """For a weakly typed build: allow FP16, but compute the tensors named in `exact`, and all after them, in FP32."""
+def set_precision(network: Any, config: Any, int8: bool, half: set[str], exact: set[str]) -> None:
+    """For a weakly typed build: compute the tensors named in `half` in FP16, and those from `exact` on in FP32.
+
+    Left to choose, TensorRT takes longer to build, and a busy GPU makes it pick FP32 at random. Among Q/DQ nodes it
+    has to be left to choose.
+    """
     trt, exact = api(), set(exact)
     config.set_flag(trt.BuilderFlag.FP16)
     config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
@@ -107,11 +112,16 @@ def set_precision(network: Any, config: Any, int8: bool, exact: set[str]) -> Non
         inputs = [tensor for i in range(layer.num_inputs) if (tensor := layer.get_input(i)) is not None]
         outputs = [layer.get_output(i) for i in range(layer.num_outputs)]
         floats = [tensor for tensor in inputs + outputs if tensor.dtype == trt.float32]
-        if layer.type in (trt.LayerType.SHAPE, trt.LayerType.NMS) or not any(t.name in exact for t in floats):
-            continue  # those two yield only integers, and accept no precision
-        exact.update(tensor.name for tensor in outputs)
-        if inputs and inputs[0].dtype == trt.float32:
-            layer.precision = trt.float32
-        for index, tensor in enumerate(outputs):
-            if tensor.dtype == trt.float32:
-                layer.set_output_type(index, trt.float32)
+        if layer.type in (trt.LayerType.SHAPE, trt.LayerType.NMS):
+            continue  # they yield only integers, and accept no precision
+        if any(tensor.name in exact for tensor in floats):
+            exact.update(tensor.name for tensor in outputs)
+            if inputs and inputs[0].dtype == trt.float32:
+                layer.precision = trt.float32
+            for index, tensor in enumerate(outputs):
+                if tensor.dtype == trt.float32:
+                    layer.set_output_type(index, trt.float32)
+        elif (
+            layer.type.name in _HALF_LAYERS and outputs[0].name in half and outputs[0].dtype == trt.float32 and not int8
+        ):
+            layer.precision = trt.float16

@@ -10,7 +10,7 @@ from pipeline.build.builder import Settings, build_plan, prepare
 from pipeline.build.engine_file import usable_tail
 from pipeline.build.int8 import Options
 from pipeline.build.int8.quantizer import quantize
-from pipeline.build.precision import exact_tensors, to_half
+from pipeline.build.precision import half_and_exact, to_half
 from pipeline.export.tails import attach_tail
 from pipeline.runtime import trt
 from pipeline.shapes import profile_for
@@ -103,6 +103,7 @@ def test_the_fp16_graph_finds_the_reference_with_boxes_in_fp32(exported, tmp_pat
 
 def test_a_weakly_typed_build_pins_the_arithmetic_after_the_last_convolutions(exported):
     model, _ = candidates(exported("yolov8n.pt"))
-    exact = exact_tensors(model)
+    half, exact = half_and_exact(model)
+    assert not half & exact and all(node.output[0] in half for node in model.graph.node if node.op_type == "Conv")
     pinned = {node.op_type for node in model.graph.node if exact.intersection(node.output)}
     assert "cand_boxes" in exact and {"Softmax", "Sigmoid", "Add"} <= pinned and not pinned & {"Conv", "TopK", "Resize"}

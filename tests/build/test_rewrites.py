@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from pipeline import onnxfile
-from pipeline.build.rewrites import for_fp16, for_int8
+from pipeline.build.rewrites import for_engines, for_fp16, for_int8
+from pipeline.build.rewrites.folding import fold_pixels
+from pipeline.graph import OPSET, Ops, gs, to_graph, to_model
 from pipeline.runtime.letterbox import letterbox
 from pipeline.runtime.onnxrt import session
 from tests.support import FLOAT_RECIPES, photos
@@ -15,7 +17,7 @@ from tests.support import FLOAT_RECIPES, photos
 RECIPES = [*FLOAT_RECIPES, ["yolo26n_int8.onnx"]]
 
 
-@pytest.mark.parametrize("rewrite", [for_fp16, for_int8])
+@pytest.mark.parametrize("rewrite", [for_fp16, for_int8, for_engines])
 @pytest.mark.parametrize("recipe", RECIPES, ids=" ".join)
 def test_the_function_is_kept(exported, recipe, rewrite):
     model, spec = onnxfile.load(exported(*recipe))
@@ -29,15 +31,50 @@ def test_the_function_is_kept(exported, recipe, rewrite):
     assert abs(boxes[0, :50, None] - new_boxes[0]).max(axis=2).min(axis=1).max() < 0.01
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_folding_keeps_the_function_of_any_stem(seed):
+    random, images = np.random.default_rng(seed), gs.Variable("images", np.float32, ["batch", 3, 24, 40])
+    ops = Ops(graph := gs.Graph(inputs=[images], opset=OPSET))
+
+    def conv(tensor, before, after, stride, least=1):
+        size = random.integers(least, 7, 2)
+        total = np.maximum(size - random.integers(1, stride + 1, 2), 0)
+        start = random.integers(0, total + 1)
+        kernel, pads = random.normal(size=(after, before, *size)) / 4, [*start.tolist(), *(total - start).tolist()]
+        linear = ops("Conv", tensor, kernel, random.normal(size=after), strides=[stride] * 2, pads=pads)
+        return ops("Mul", linear, ops("Sigmoid", linear))
+
+    left, right = ops("Split", conv(conv(images, 3, 5, 2), 5, 7, 2), [3, 4], axis=1, outputs=2)
+    graph.outputs = [conv(ops.concat([left, ops("Add", right, conv(right, 4, 4, 1, 2))], axis=1), 7, 6, 2)]
+    graph.outputs[0].dtype = np.float32
+    fold_pixels(folded := to_graph(model := to_model(graph)))
+    assert sorted(len(node.inputs[1].values) for node in folded.nodes if node.op == "Conv") == [6, 8, 14, 20]
+    feed = {"images": random.normal(size=(2, 3, 24, 40)).astype(np.float32)}
+    (wanted,), (found,) = (session(one).run(None, feed) for one in (model, to_model(folded)))
+    assert found == pytest.approx(wanted, rel=1e-3, abs=1e-3)
+
+
+def test_two_passes_give_the_candidates_of_one_even_among_ties(exported):
+    model, spec = onnxfile.load(exported("yolov8n.pt", "--nms", "runtime"))
+    twice = for_engines(model)
+    assert [node.op_type for node in twice.graph.node].count("TopK") == 2
+    photo = letterbox(cv2.imread(str(photos()[0])), spec.canvas)[0]
+    feed = {"images": np.stack([photo, np.zeros_like(photo)])}  # most cells of a blank image score the same
+    for found, wanted in zip(*(session(one).run(None, feed) for one in (twice, model)), strict=True):
+        assert np.array_equal(found, wanted)
+
+
 def test_what_becomes_of_yolov8n(exported):
     model, spec = onnxfile.load(exported("yolov8n.pt"))
     graphs = [f(onnxfile.detach_tail(model, spec)).graph for f in (lambda m: m, for_fp16, for_int8)]
     before, half, int8 = (Counter(node.op_type for node in graph.node) for graph in graphs)
-    assert before["Concat"] - half["Concat"] == 8 and int8["Split"] == 0 and before["Add"] - int8["Add"] == 4
+    assert before["Concat"] - half["Concat"] == 7 and int8["Split"] == 0 and before["Add"] - int8["Add"] == 4
+    assert sum(a.name == "auto_pad" for node in graphs[1].node for a in node.attribute) == 3  # one for each level
+    assert sum(".copy" in node.name for node in graphs[2].node) == 10
 
     def widths(graph):
         kernels = {tensor.name: tensor.dims for tensor in graph.initializer}
         return np.array([kernels[node.input[1]][0] for node in graph.node if node.op_type == "Conv"])
 
-    assert widths(graphs[1])[0] == 64 and np.count_nonzero(widths(graphs[1]) == 80) == 3
-    assert sorted(widths(graphs[2])[widths(graphs[2]) % 32 > 0]) == [16, 80, 80, 80]
+    for rewritten in map(widths, graphs[1:]):
+        assert rewritten[0] == 64 and rewritten[rewritten % 32 > 0].tolist() == [80, 80, 80]

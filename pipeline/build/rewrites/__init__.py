@@ -9,23 +9,33 @@ from functools import partial
 
 import onnx
 
-from pipeline.build.rewrites.channels import fold_stem, pad_channels
-from pipeline.build.rewrites.concats import distribute_convolutions, fold_residuals
-from pipeline.build.rewrites.splits import divide_convolutions, read_whole, rejoin_splits
+from pipeline.build.rewrites.channels import pad_channels
+from pipeline.build.rewrites.concats import copy_by_convolution, distribute_convolutions, fold_residuals
+from pipeline.build.rewrites.folding import fold_pixels
+from pipeline.build.rewrites.ranking import rank_in_two_passes
+from pipeline.build.rewrites.siblings import keep_apart
+from pipeline.build.rewrites.splits import divide_convolutions, rejoin_splits
 from pipeline.graph import Graph, to_graph, to_model
 
 
 def for_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
-    return _apply(model, fold_stem, partial(pad_channels, growth=1.3), fold_residuals, distribute_convolutions)
+    pad = partial(pad_channels, growth=1.3)
+    return _apply(model, rejoin_splits, fold_pixels, pad, fold_residuals, distribute_convolutions, keep_apart)
 
 
 def for_int8(model: onnx.ModelProto) -> onnx.ModelProto:
     """Before calibration. INT8 tensors are stored in groups of 32 channels, so padding to that is free."""
-    return _apply(model, fold_residuals, read_whole, divide_convolutions, partial(pad_channels, growth=2))
+    pad = partial(pad_channels, growth=2)
+    return _apply(model, rejoin_splits, fold_pixels, fold_residuals, divide_convolutions, pad, copy_by_convolution)
+
+
+def for_engines(model: onnx.ModelProto) -> onnx.ModelProto:
+    """In any precision, and last: it fixes the number of candidates."""
+    return _apply(model, rank_in_two_passes)
 
 
 def _apply(model: onnx.ModelProto, *rewrites: Callable[[Graph], None]) -> onnx.ModelProto:
-    for rewrite in (rejoin_splits, *rewrites):
+    for rewrite in rewrites:
         rewrite(graph := to_graph(model))
         model = to_model(graph)
     return model

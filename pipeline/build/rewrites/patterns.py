@@ -4,6 +4,9 @@ import numpy as np
 
 from pipeline.graph import Node, Ops, Tensor, gs, producer
 
+FAR_BELOW = -6e4  # any pixel or logit, and still finite in FP16
+_BY_CHANNEL = {"Sigmoid", "Mul", "Add", "Relu", "LeakyRelu", "HardSwish"}
+
 
 def is_dense(node: Node) -> bool:
     """An ordinary 2D convolution with constant weights."""
@@ -42,6 +45,12 @@ def channels(tensor: Tensor) -> int | None:
 
 def joins_channels(node: Node) -> bool:
     return node.op == "Concat" and node.attrs["axis"] == 1 and all(map(channels, node.inputs))
+
+
+def is_pointwise(node: Node) -> bool:
+    """Whether a node treats all pixels and channels alike, or joins channels."""
+    computed = all(isinstance(tensor, gs.Variable) for tensor in node.inputs) and len(node.outputs) == 1
+    return computed and (node.op in _BY_CHANNEL or joins_channels(node))
 
 
 def doubling(tensor: Tensor) -> Node | None:

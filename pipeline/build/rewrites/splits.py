@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pipeline.build.rewrites.patterns import channels, is_dense, set_weights, weights
+from pipeline.build.rewrites.patterns import is_dense, weights
 from pipeline.graph import Graph, Ops, activated_convolution, gs, producer, replace
 
 
@@ -17,22 +17,6 @@ def rejoin_splits(graph: Graph) -> None:
             if list(concat.inputs[start:stop]) == list(split.outputs):
                 concat.inputs = [*concat.inputs[:start], split.inputs[0], *concat.inputs[stop:]]
                 break
-
-
-def read_whole(graph: Graph) -> None:
-    """Where only convolutions read the parts of up to 32 channels, let them read all, with zeros for the rest."""
-    ops = Ops(graph)
-    for split in [node for node in graph.nodes if node.op == "Split" and node.attrs.get("axis") == 1]:
-        whole, start = channels(split.inputs[0]), 0
-        if not whole or whole > 32 or not all(is_dense(node) for part in split.outputs for node in part.outputs):
-            continue
-        for part in split.outputs:
-            stop = start + part.shape[1]
-            for conv in list(part.outputs):
-                kernel, bias = weights(conv)
-                set_weights(ops, conv, np.pad(kernel, ((0, 0), (start, whole - stop), (0, 0), (0, 0))), bias)
-                conv.inputs[0] = split.inputs[0]
-            start = stop
 
 
 def divide_convolutions(graph: Graph) -> None:
