@@ -50,14 +50,13 @@ def run(args: argparse.Namespace) -> int:
     if args.source:
         from dataclasses import replace
 
-        from pipeline.measure.bench_stages import bench_stages
+        from pipeline.measure.bench_stages import bench_stages, first_images
 
         paths = [entry for entry in sources.find([args.source], videos=False).inputs if isinstance(entry, str)]
         with Detector(model, device=args.device, batch=args.batch) as detector:
-            stages = bench_stages(detector, paths, args.seconds)
+            stages = bench_stages(detector, paths, sample := first_images(detector, paths), args.seconds)
             canvas = replace(detector.spec.canvas, smaller=())
-            readable = [r.source for r in detector.stream(paths[: max(8, detector.batch)]) if not r.error and r.source]
-        photos = (decode.decode(decode.read(path)) for path in readable)
+        photos = (decode.decode(decode.read(path)) for path in sample[: max(8, detector.batch)])
         images = np.stack([lay(p, place(canvas, p.shape[1], p.shape[0]), canvas.pad) for p in photos])
 
     if ordinal is None:

@@ -4,20 +4,17 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import cycle
 from typing import Any, TypeVar
 
 from pipeline.errors import PipelineError
-from pipeline.files import cores
 from pipeline.media.decode import read
-from pipeline.media.jpeg import gpu_header
 from pipeline.media.writers import json_line, record
 from pipeline.results import Detections
 from pipeline.runtime.detector import Detector
 from pipeline.runtime.inputs import fit
-from pipeline.runtime.letterbox import lay, place
+from pipeline.runtime.letterbox import lay
 from pipeline.runtime.onnxrt import OnnxBackend
 
 Value = TypeVar("Value")
@@ -25,26 +22,30 @@ Clock = Callable[[str, Callable[[], Any]], Any]
 STAGES = ("read", "decode", "preprocess", "inference", "write")
 
 
-def bench_stages(detector: Detector, paths: Sequence[str], seconds: float) -> dict[str, Any]:
-    """Milliseconds per image of each stage run on its own, and the rate of the whole."""
-    backend, spent = detector._open(), Counter[str]()
+def first_images(detector: Detector, paths: Sequence[str]) -> list[str]:
+    """A few whole batches of the first files that can be read."""
     tried = list(detector.stream(paths[: max(8, 4 * detector.batch)]))
     sample = [result.source for result in tried if result.source and not result.error]
     if not sample:
         raise PipelineError(f"{tried[0].source}: {tried[0].error}" if tried else "the source holds no image")
-    sample = (sample * detector.batch)[: -(-len(sample) // detector.batch) * detector.batch]
+    return (sample * detector.batch)[: -(-len(sample) // detector.batch) * detector.batch]
+
+
+def bench_stages(detector: Detector, paths: Sequence[str], sample: list[str], seconds: float) -> dict[str, Any]:
+    """Milliseconds per image of each stage run on its own on `sample`, and the rate of the whole on `paths`."""
+    backend, spent = detector._open(), Counter[str]()
 
     def clock(stage: str, work: Callable[[], Value]) -> Value:
         start, value = time.perf_counter(), work()
         spent[stage] += time.perf_counter() - start  # type: ignore[assignment]
         return value
 
-    with tempfile.TemporaryFile() as sink, ThreadPoolExecutor(cores()) as threads:
+    with tempfile.TemporaryFile() as sink:
 
         def write(results: list[Detections]) -> None:
             sink.writelines(json_line(record(result)) for result in results)
 
-        step = _on_cpu if isinstance(backend, OnnxBackend) else partial(_on_gpu, threads=threads)
+        step = _on_cpu if isinstance(backend, OnnxBackend) else _on_gpu
         for _ in range(2):  # the first round warms up
             spent.clear()
             for first in range(0, len(sample), detector.batch):
@@ -73,23 +74,8 @@ def _on_cpu(detector: Detector, backend: Any, files: list[bytes], clock: Clock) 
     return clock("inference", lambda: [result for results in work for result in results])
 
 
-def _on_gpu(
-    detector: Detector, backend: Any, files: list[bytes], clock: Clock, threads: ThreadPoolExecutor
-) -> list[Detections]:
-    canvas = detector.spec.canvas
-
-    def decode() -> tuple[list, list]:
-        headers = [gpu_header(file) if backend.codec else None for file in files]
-        pairs = list(zip(files, headers, strict=True))
-        fitted = threads.map(
-            partial(fit, canvas=canvas, bit_depth=None), [file for file, header in pairs if not header]
-        )
-        jpegs = [pair for pair in pairs if pair[1]]
-        images = list(filter(None, stager.decode(backend.codec, *zip(*jpegs, strict=True), True))) if jpegs else []
-        places = [place(canvas, *image.upright_size) for image in images]
-        if rest := list(fitted):
-            images += stager.upload([pixels for pixels, _ in rest], True)
-        return images, places + [at for _, at in rest]
+def _on_gpu(detector: Detector, backend: Any, files: list[bytes], clock: Clock) -> list[Detections]:
+    canvas, results = detector.spec.canvas, []
 
     def preprocess() -> None:
         runner.load(images, placements)
@@ -102,7 +88,10 @@ def _on_gpu(
         return runner.unpack(placements)
 
     with backend.gpu.current(), backend.stagers.lend() as stager, backend.runners.lend() as runner:
-        images, placements = clock("decode", decode)
-        placements = [at._replace(canvas_width=canvas.width, canvas_height=canvas.height) for at in placements]
-        clock("preprocess", preprocess)
-        return clock("inference", infer)
+        groups = backend.stage(stager, files, True, {})
+        for ready in filter(None, iter(lambda: clock("decode", partial(next, groups, None)), None)):
+            _, images, places = zip(*ready, strict=True)
+            placements = [at._replace(canvas_width=canvas.width, canvas_height=canvas.height) for at in places]
+            clock("preprocess", preprocess)
+            results += clock("inference", infer)
+    return results

@@ -24,6 +24,7 @@ _PILLOW_FORMATS = ("WEBP", "BMP", "GIF", "AVIF", "JPEG2000")
 _PNM = re.compile(rb"P([1-6])" + rb"(?:\s|#[^\n\r]*[\n\r])+(\d{1,10})" * 2 + rb"(?:(?:\s|#[^\n\r]*[\n\r])+(\d{1,5}))?")
 _SURPLUS = re.compile(r"(\d+) extraneous bytes before marker 0xd[0-79]")
 _SUBFILE, _ORIENTATION, _DNG = 254, 274, 50706  # TIFF tags
+_INVERT = bytes(range(255, -1, -1))
 _PLAIN_TIFF = "Save it as PNG, or as a plain grey or RGB TIFF"
 
 
@@ -97,13 +98,25 @@ def _png(data: bytes) -> Encoded:
         if kind == b"eXIf":
             orientation = jpeg.exif_orientation(bytes(chunk[8:-4]))
         elif kind in (b"IHDR", b"PLTE", b"IDAT", b"IEND"):
-            if zlib.crc32(chunk[4:-4]) != int.from_bytes(chunk[-4:], "big"):
-                raise ValueError("a PNG checksum is wrong")
             chunks.append(chunk)
+    if not _intact(chunks):
+        raise ValueError("a PNG checksum is wrong")
     if data[12:16] != b"IHDR":
         raise ValueError("the PNG header is missing")
     width, height = struct.unpack_from(">II", data, 16)
     return Encoded(width, height, lambda: _opencv(b"".join([view[:8], *chunks])), orientation)
+
+
+def _intact(chunks: list[memoryview]) -> bool:
+    """Check a PNG's hundreds of CRCs in one call, since each call hands the interpreter's lock to other threads.
+
+    A CRC's register ends at zero if the data is followed by its inverted CRC, lowest byte first. From zero,
+    inverting the next four bytes is the same as starting afresh.
+    """
+    parts: list[bytes | memoryview] = []
+    for chunk in chunks:
+        parts += bytes(chunk[4:8]).translate(_INVERT), chunk[8:-4], bytes(chunk[-4:])[::-1].translate(_INVERT)
+    return zlib.crc32(b"".join(parts), 0xFFFFFFFF) == 0xFFFFFFFF  # zlib inverts the register on the way in and out
 
 
 def _tiff(data: bytes) -> Encoded:

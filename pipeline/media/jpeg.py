@@ -1,5 +1,6 @@
 """A JPEG file's structure, read without decoding it. Both decoders take size and orientation from here."""
 
+import re
 import struct
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ _WHOLE_BLOCKS = b"\x00\x3f\x00"  # how a sequential scan's header ends: coeffici
 _ORDINARY_SAMPLING = (b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11")  # 4:4:4, 4:2:2, 4:2:0
 _GPU_SIDES = range(16, 16385)
 _SECTOR = 512
+_ANY_MARKER, _END = re.compile(b"\xff"), re.compile(END)
 
 
 class JpegHeader(NamedTuple):
@@ -32,14 +34,14 @@ class Layout(NamedTuple):
     segments: list[tuple[int, int, int]]  # marker, start and end; the last is the scan's header
 
 
-def layout(data: bytes) -> Layout | None:
+def layout(data: bytes | memoryview) -> Layout | None:
     """None if the data ends, or makes no sense, before the first scan."""
     segments, at, orientation = [], 2, 0
     frame: tuple | None = None
     try:
         for _ in range(_MAX_SEGMENTS):
-            if data[at] != 0xFF:
-                at = data.index(0xFF, at)  # like libjpeg, pass over stray bytes
+            if data[at] != 0xFF:  # like libjpeg, pass over stray bytes
+                at = found.start() if (found := _ANY_MARKER.search(data, at)) else len(data)
             marker = data[at + 1]
             if marker in _NO_LENGTH:
                 at += 1
@@ -54,11 +56,11 @@ def layout(data: bytes) -> Layout | None:
             if marker in _FRAMES:
                 if frame:
                     return None
-                frame = (marker, *struct.unpack_from(">BHH", data, at + 4), data[at + 10 : end])
-            elif marker == _EXIF and not orientation and data.startswith(b"Exif\0", at + 4):
-                orientation = exif_orientation(data[at + 10 : end])
+                frame = (marker, *struct.unpack_from(">BHH", data, at + 4), bytes(data[at + 10 : end]))
+            elif marker == _EXIF and not orientation and data[at + 4 : at + 9] == b"Exif\0":
+                orientation = exif_orientation(bytes(data[at + 10 : end]))
             at = end
-    except (IndexError, ValueError, struct.error):
+    except (IndexError, struct.error):
         pass
     return None
 
@@ -80,9 +82,9 @@ def exif_orientation(exif: bytes) -> int:
     return 1
 
 
-def gpu_header(data: bytes) -> JpegHeader | None:
+def gpu_header(data: bytes | memoryview) -> JpegHeader | None:
     """The header of a complete baseline grey or YCbCr JPEG, which the hardware decodes as libjpeg does; else None."""
-    found = layout(data) if data.startswith(START) else None
+    found = layout(data) if data[:3] == START else None
     if found is None:
         return None
     header, process, precision, components, segments = found
@@ -102,7 +104,7 @@ def gpu_header(data: bytes) -> JpegHeader | None:
         has_tables = has_tables or marker == _HUFFMAN  # frames cut from Motion JPEG have none
     if not has_tables or data[start + 5 : end - 3 : 2] != ids or data[end - 3 : end] != _WHOLE_BLOCKS:
         return None
-    return header if data.rfind(END, end) > end else None
+    return header if (len(data) > end + 2 and data[-2:] == END) or _END.search(data, end + 1) else None
 
 
 def has_hole(data: bytes, start: int, end: int) -> bool:

@@ -16,7 +16,7 @@ from pipeline.spec import Task
 VISIBLE = 0.5  # the confidence from which a keypoint counts as seen
 
 _PIXEL, _SCORE = 100.0, 100_000.0  # steps per unit in what is written
-_POINT = np.array([_PIXEL, _PIXEL, _SCORE])
+_PIXELS, _SCORES, _POINT = map(np.array, (_PIXEL, _SCORE, [_PIXEL, _PIXEL, _SCORE]))  # arrays need no converting
 _UNUSED_COCO_IDS = (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
 _EXTRA_FIELD = {"segment": "mask", "pose": "keypoints", "obb": "corners"}
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
@@ -26,8 +26,8 @@ _NOT_TEXT = re.compile(  # to a spreadsheet: formulas, numbers, dates and truth 
 )
 
 
-def _rounded(values: np.ndarray, steps: float | np.ndarray) -> list:
-    """In double precision, so that 0.1 is written as such; a third of the time of `np.round`."""
+def _rounded(values: np.ndarray, steps: np.ndarray) -> list:
+    """In double precision, so that 0.1 is written as such."""
     return (np.rint(values.astype(np.float64) * steps) / steps).tolist()
 
 
@@ -46,7 +46,7 @@ def record(result: Result) -> dict[str, Any]:
 
 def _objects(found: Detections) -> list[dict[str, Any]]:
     names = found.names
-    columns = _rounded(found.xyxy, _PIXEL), _rounded(found.confidence, _SCORE), found.class_id.tolist()
+    columns = _rounded(found.xyxy, _PIXELS), _rounded(found.confidence, _SCORES), found.class_id.tolist()
     objects = [
         {"box": box, "score": score, "class_id": index, "name": names[index]}
         for box, score, index in zip(*columns, strict=True)
@@ -55,7 +55,7 @@ def _objects(found: Detections) -> list[dict[str, Any]]:
     if found.keypoints is not None:
         extras["keypoints"] = _rounded(found.keypoints, _POINT)
     if found.corners is not None:
-        extras["corners"] = _rounded(found.corners, _PIXEL)
+        extras["corners"] = _rounded(found.corners, _PIXELS)
     if found.rle is not None:
         extras["mask"] = [{"size": [found.height, found.width], "counts": text} for text in found.rle]
     for key, values in extras.items():

@@ -17,6 +17,7 @@ Pixels = TypeVar("Pixels")
 class Backend(Protocol):
     name: str
     batch: int  # images that the model takes at once
+    group: int  # images worth reading and decoding together, however small the batch
     workers: int  # calls to `run` that keep the hardware busy when they are made side by side
 
     @property

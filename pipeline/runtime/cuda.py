@@ -7,6 +7,7 @@ program's own context (PyCUDA makes one) stays current. Each resource frees itse
 import ctypes
 import hashlib
 import queue
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -88,20 +89,20 @@ class Buffer:
 
 
 class Mirror(Buffer):
-    """Device memory with a pinned twin on the host. `host` and its views must not outlive this object."""
+    """Device memory with a pinned twin, `host`, at `address`. Views of the twin must not outlive this object."""
 
     def __init__(self, gpu: Gpu, size: int) -> None:
         super().__init__(gpu, size)
         with gpu.current():
-            self._address = int(call(driver.cuMemHostAlloc, max(size, 1), 0))
-        gpu.own(self, driver.cuMemFreeHost, self._address)
-        self.host = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self._address))
+            self.address = int(call(driver.cuMemHostAlloc, max(size, 1), 0))
+        gpu.own(self, driver.cuMemFreeHost, self.address)
+        self.host = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self.address))
 
-    def upload(self, stream: "Stream", size: int) -> None:
-        call(driver.cuMemcpyHtoDAsync, self.pointer, self._address, size, stream.handle)
+    def upload(self, stream: "Stream", size: int, start: int = 0) -> None:
+        call(driver.cuMemcpyHtoDAsync, self.pointer + start, self.address + start, size, stream.handle)
 
     def download(self, stream: "Stream", size: int) -> None:
-        call(driver.cuMemcpyDtoHAsync, self._address, self.pointer, size, stream.handle)
+        call(driver.cuMemcpyDtoHAsync, self.address, self.pointer, size, stream.handle)
 
 
 Memory = TypeVar("Memory", bound=Buffer)
@@ -175,6 +176,22 @@ class Stream:
 
         self._gpu.own(replay, driver.cuGraphExecDestroy, executable)
         return replay
+
+
+class Line:
+    """Runs the work of several streams one piece after the other."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        with gpu.current():
+            self._last = call(driver.cuEventCreate, driver.CUevent_flags.CU_EVENT_DISABLE_TIMING.value)
+        gpu.own(self, driver.cuEventDestroy, self._last)
+        self._lock = threading.Lock()
+
+    def join(self, stream: Stream, enqueue: Callable[[], None]) -> None:
+        with self._lock:
+            call(driver.cuStreamWaitEvent, stream.handle, self._last, 0)
+            enqueue()
+            call(driver.cuEventRecord, self._last, stream.handle)
 
 
 def compile_kernel(name: str, compute_capability: str) -> bytes:

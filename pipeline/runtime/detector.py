@@ -115,9 +115,11 @@ class Detector:
         if stride < 1:
             raise PipelineError(f"the stride must be at least 1, not {stride}")
         # A generator may refill one buffer for each image, long before the earlier ones have been through the model.
-        admit = partial(self._admit, copy=not isinstance(inputs, Sequence))
+        admit = partial(self._admit, copy=not (at_hand := isinstance(inputs, Sequence)))
         # With several canvases, a wider window lets each of them fill a batch.
         window = self.batch * (8 if self.spec.canvas.smaller and self.batch > 1 else 1)
+        if at_hand:
+            window *= -(-self._open().group // window)
         for moving, run in groupby(inputs, _is_video):
             if moving:
                 from pipeline.media.video.feed import detect

@@ -1,10 +1,8 @@
 """The Python side of each kernel in kernels/: its buffers and its launch."""
 
-import ctypes
 import math
 import struct
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -83,21 +81,19 @@ class ScanCheck:
     """Tells which of the JPEGs that `gpu_header` passed have all of their compressed data."""
 
     def __init__(self, gpu: Gpu, stream: Stream) -> None:
-        self._gpu, self._stream, self._kernel = gpu, stream, Kernel(gpu, "scan", "pppp")
+        self._gpu, self._stream, self._kernel = gpu, stream, Kernel(gpu, "scan", "ppipp")
         self._block: Mirror | None = None
         self._scratch: Buffer | None = None
 
-    def start(self, files: Sequence[bytes]) -> None:
-        offsets = list(accumulate(map(len, files), initial=0))
-        layouts = [((len(files),), "i4"), ((len(offsets),), "i4"), ((offsets[-1],), "u1")]
-        self._block, (self._sound, starts, data), addresses, size = carve(self._gpu, self._block, layouts)
-        self._scratch, starts[:], base = grown(self._gpu, self._scratch, size, Buffer), offsets, data.ctypes.data
-        for file, offset in zip(files, offsets, strict=False):
-            ctypes.memmove(base + offset, file, len(file))
-        self._block.upload(self._stream, size)
-        sound, table, content = addresses
-        self._kernel.launch(self._stream, (len(files), 1), 512, content, table, self._scratch.pointer, sound)
-        self._block.download(self._stream, self._sound.nbytes)
+    def start(self, files: Mirror, spans: np.ndarray) -> None:
+        """`spans` [2,N] has the rising offsets of the files in `files`, and their sizes."""
+        count, first, end = spans.shape[1], int(spans[0, 0]), int(spans[:, -1].sum())
+        self._block, (self._sound, table), *_ = carve(self._gpu, self._block, [((count,), "i4"), ((2, count), "i4")])
+        self._scratch, table[:] = grown(self._gpu, self._scratch, end + 16, Buffer), spans
+        files.upload(self._stream, end - first, first)
+        # The two small arrays stay in pinned memory, which kernels can reach.
+        arguments = (files.pointer, table.ctypes.data, count, self._scratch.pointer, self._sound.ctypes.data)
+        self._kernel.launch(self._stream, (count, 1), 1024, *arguments)
 
     def result(self, spin: bool) -> list[int]:
         self._stream.synchronize(spin)

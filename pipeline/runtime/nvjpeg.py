@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import byref, c_char_p, c_size_t, c_void_p
+from ctypes import byref, c_void_p
 from functools import cache
 
 import numpy as np
@@ -48,14 +48,13 @@ class Lane:
         # The finalizer holds the codec, which must outlive its states.
         codec.gpu.own(self, lambda state, _: _library().nvjpegJpegStateDestroy(state), self._state, codec)
 
-    def decode(self, files: Sequence[bytes], targets: np.ndarray, spin: bool) -> bool:
+    def decode(self, files: np.ndarray, sizes: np.ndarray, targets: np.ndarray, spin: bool) -> bool:
         library, state, count = _library(), (self._codec.handle, self._state), len(files)
-        data, sizes = (c_char_p * count)(*files), (c_size_t * count)(*map(len, files))
         with self._codec.gpu.current():
             if count != self._batch and library.nvjpegDecodeBatchedInitialize(*state, count, 1, _RGB_INTERLEAVED):
                 return False
             self._batch, stream = count, c_void_p(int(self._stream.handle))
-            status = library.nvjpegDecodeBatched(*state, data, sizes, targets.tobytes(), stream)
+            status = library.nvjpegDecodeBatched(*state, files.tobytes(), sizes.tobytes(), targets.tobytes(), stream)
             self._stream.synchronize(spin)
         return not status
 
@@ -68,14 +67,19 @@ class BatchDecoder:
         width = 1 if codec.hardware else min(-(-cores() // 4), 8)
         self._lanes, self._threads = [Lane(codec) for _ in range(width)], ThreadPoolExecutor(width)
 
-    def decode(self, files: Sequence[bytes], pointers: Sequence[int], pitches: Sequence[int], spin: bool) -> bool:
-        """Decode to RGB. False if nvJPEG turns down any of the files; the decoder is then spent."""
+    def decode(
+        self, files: np.ndarray, sizes: np.ndarray, pointers: Sequence[int], pitches: Sequence[int], spin: bool
+    ) -> bool:
+        """Decode files, given as int64 host addresses and sizes, to RGB.
+
+        False if nvJPEG turns down any of them; the decoder is then spent.
+        """
         targets = np.zeros((len(files), 8), np.uint64)  # nvjpegImage_t: four planes, then their pitches
         targets[:, 0], targets[:, 4] = pointers, pitches
         first, *others = self._lanes[: len(files)]
         step = len(others) + 1
         jobs = [
-            self._threads.submit(lane.decode, files[i::step], targets[i::step], spin)
+            self._threads.submit(lane.decode, files[i::step], sizes[i::step], targets[i::step], spin)
             for i, lane in enumerate(others, 1)
         ]
-        return all([first.decode(files[::step], targets[::step], spin), *(job.result() for job in jobs)])
+        return all([first.decode(files[::step], sizes[::step], targets[::step], spin), *(job.result() for job in jobs)])

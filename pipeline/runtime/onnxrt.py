@@ -43,6 +43,7 @@ def session(
 class OnnxBackend:
     name = "ONNX Runtime on the CPU"
     gpu = None
+    group = 1
 
     def __init__(self, model: onnx.ModelProto, spec: Spec, request: Request, batch: int | None) -> None:
         if batch and spec.fixed_batch and batch > spec.fixed_batch:

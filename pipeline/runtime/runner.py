@@ -10,7 +10,7 @@ from pipeline.errors import PipelineError
 from pipeline.media.pictures import DeviceImage
 from pipeline.results import Detections
 from pipeline.runtime import recognise
-from pipeline.runtime.cuda import Mirror
+from pipeline.runtime.cuda import Line, Mirror
 from pipeline.runtime.engine import Context, Engine, Shape
 from pipeline.runtime.finish import finish
 from pipeline.runtime.launch import Letterbox, MaskTracer, Nms, carve
@@ -20,6 +20,7 @@ from pipeline.runtime.request import Request
 from pipeline.spec import Spec
 
 log = logging.getLogger("pipeline")
+_RUNS_BEFORE_CAPTURE = 4  # TensorRT must see a shape first, and a graph pays only for a shape that stays
 
 
 class Runner:
@@ -35,7 +36,7 @@ class Runner:
         self._tracer = MaskTracer(gpu) if spec.task == "segment" else None
         self._block: Mirror | None = None
         self.shape: Shape = ()
-        self._seen = False
+        self._runs = 0  # with this shape
         self._replay: Callable[[], None] | None = None
         self._capturable = spec.tail != "onnx"  # NonMaxSuppression has shapes that depend on the data
 
@@ -50,10 +51,16 @@ class Runner:
             self.context.bind(name, buffer.pointer)
         self._reshape(largest)
 
-    def run(self, images: Sequence[DeviceImage], placements: Sequence[Placement], spin: bool) -> list[Detections]:
+    def run(
+        self, images: Sequence[DeviceImage], placements: Sequence[Placement], spin: bool, line: Line | None
+    ) -> list[Detections]:
+        """Batches that run side by side end together and then leave the GPU idle, which `line` prevents."""
         self.load(images, placements)
         try:
-            self.launch()
+            if line:
+                line.join(self.stream, self.launch)
+            else:
+                self.launch()
         finally:
             self.stream.synchronize(spin)
         return self.unpack(placements)
@@ -61,7 +68,7 @@ class Runner:
     def warm_up(self) -> None:
         """Run blank canvases until the CUDA graph is there."""
         self.letterbox.load([], [])
-        for _ in range(2):
+        for _ in range(_RUNS_BEFORE_CAPTURE + 1):
             self.launch()
             self.stream.synchronize()
 
@@ -83,15 +90,15 @@ class Runner:
         return finish(kept, placements, spec, request, trace)
 
     def launch(self) -> None:
-        """Enqueue the loaded images. TensorRT must see a shape once before it can be captured."""
-        if self._seen and self._capturable and not self._replay:
+        """Enqueue the loaded images."""
+        if self._runs >= _RUNS_BEFORE_CAPTURE and self._capturable and not self._replay:
             try:
                 self._replay = self.stream.capture(self._enqueue)
             except PipelineError as error:
                 log.info("This engine runs without a CUDA graph: %s", error)
                 self._capturable = False
         (self._replay or self._enqueue)()
-        self._seen = True
+        self._runs += 1
 
     def enqueue_letterbox(self) -> None:
         half = self._port.dtype.itemsize == 2
@@ -112,7 +119,7 @@ class Runner:
     def _reshape(self, shape: Shape) -> None:
         if shape == self.shape:
             return
-        self.shape, self._seen, self._replay = shape, False, None
+        self.shape, self._runs, self._replay = shape, 0, None
         self.context.reshape(specs.INPUT, shape)
         outputs = self._engine.outputs
         names = () if self._nms else specs.DETECTIONS if len(outputs) > 1 else tuple(outputs)

@@ -1,11 +1,13 @@
 """Getting a batch's pixels onto the GPU: JPEGs through nvJPEG, and everything else through pinned memory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
+from pipeline.media import bulk
 from pipeline.media.jpeg import JpegHeader, gpu_header
 from pipeline.media.pictures import DeviceImage
 from pipeline.runtime.cuda import Buffer, Gpu, Mirror, grown
@@ -13,13 +15,32 @@ from pipeline.runtime.launch import ScanCheck
 from pipeline.runtime.nvjpeg import BatchDecoder, Codec
 from pipeline.spec import Canvas
 
+# What a stager holds at a time, of files and of their pixels. A JPEG that is larger on its own is decoded on the CPU.
+FILE_BYTES, PIXEL_BYTES = 64 << 20, 256 << 20
 
-def decoded_size(header: JpegHeader) -> int:
-    return _pitch(header) * header.height
+
+class Jpeg(NamedTuple):
+    """A file in a stager's pinned memory."""
+
+    number: int  # in its batch
+    start: int
+    size: int
+    header: JpegHeader
+    pitch: int  # the bytes of a decoded row
+    decoded_size: int
 
 
-def _pitch(header: JpegHeader) -> int:
-    return (3 * header.width + 255) & ~255
+def groups(jpegs: Iterable[Jpeg]) -> Iterator[list[Jpeg]]:
+    """Runs that a stager can decode at once."""
+    group, used = list[Jpeg](), 0
+    for jpeg in jpegs:
+        if used + jpeg.decoded_size > PIXEL_BYTES:
+            yield group
+            group, used = [], 0
+        group.append(jpeg)
+        used += jpeg.decoded_size
+    if group:
+        yield group
 
 
 @lru_cache(1)
@@ -30,32 +51,58 @@ def _noise(height: int, width: int) -> bytes:
 
 
 class Stager:
-    """For one thread at a time, with the GPU's CUDA context current. Images last until the same method's next call."""
+    """For one thread at a time, with the GPU's CUDA context current. Results last until the same method's next call."""
 
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu, self._stream = gpu, gpu.stream(urgent=True)
+    def __init__(self, gpu: Gpu, codec: Codec | None) -> None:
+        self._gpu, self._codec, self._stream = gpu, codec, gpu.stream(urgent=True)
         self._jpeg_tools: tuple[BatchDecoder, ScanCheck] | None = None
+        self._files: Mirror | None = None  # pinned, or nvJPEG would copy each file once more, and wait for that
         self._decoded: Buffer | None = None
         self._uploaded: Mirror | None = None
 
-    def warm_up(self, codec: Codec | None, batch: int, canvas: Canvas) -> None:
+    def warm_up(self, batch: int, canvas: Canvas) -> None:
         """Decode a batch of noisy JPEGs, so that every buffer is there, and large enough for most photos."""
-        if codec and (header := gpu_header(file := _noise(canvas.height, canvas.width))):
-            self.decode(codec, [file] * batch, [header] * batch, True)
+        if self._codec:
+            for group in groups(self.load([(0, _noise(canvas.height, canvas.width))] * batch)[0]):
+                self.decode(group, True)
 
-    def decode(
-        self, codec: Codec, files: Sequence[bytes], headers: Sequence[JpegHeader], spin: bool
-    ) -> list[DeviceImage | None]:
+    def load(self, items: Sequence[tuple[int, str | bytes]]) -> tuple[list[Jpeg], list[int]]:
+        """Take in the first numbered paths or encoded images, as many as there is room for.
+
+        Returns those that are JPEGs for nvJPEG, and the numbers of the others.
+        """
+        numbers, jobs, others, end = [], [], [], 0
+        for (number, item), size in zip(items, bulk.sizes(item for _, item in items), strict=True):
+            if not 0 < size <= FILE_BYTES:
+                others.append(number)
+            elif end + size <= FILE_BYTES:
+                numbers.append(number)
+                jobs.append((item, end, size))
+                end += size
+            else:
+                break
+        files = self._files = grown(self._gpu, self._files, end + 1, Mirror)
+        view, jpegs = files.host.data.cast("B"), []
+        for number, (_, start, size), whole in zip(numbers, jobs, bulk.gather(files.host, jobs), strict=True):
+            header = gpu_header(view[start : start + size]) if whole else None
+            if header and (pitch := (3 * header.width + 255) & ~255) * header.height <= PIXEL_BYTES:
+                jpegs.append(Jpeg(number, start, size, header, pitch, pitch * header.height))
+            else:
+                others.append(number)
+        return jpegs, others
+
+    def decode(self, jpegs: Sequence[Jpeg], spin: bool) -> list[DeviceImage | None]:
         """None stands for a file that may be damaged, and for all of a batch that nvJPEG turns down."""
-        *starts, size = accumulate(map(decoded_size, headers), initial=0)
+        assert self._codec and self._files
+        _, starts, sizes, headers, pitches, decoded_sizes = zip(*jpegs, strict=True)
+        *offsets, size = accumulate(decoded_sizes, initial=0)
         self._decoded = memory = grown(self._gpu, self._decoded, size, Buffer)
-        pointers, pitches = [memory.pointer + start for start in starts], list(map(_pitch, headers))
-        decoder, check = self._jpeg_tools = self._jpeg_tools or (
-            BatchDecoder(codec),
-            ScanCheck(self._gpu, self._stream),
-        )
-        check.start(files)
-        taken, sound = decoder.decode(files, pointers, pitches, spin), check.result(spin)
+        pointers, spans = [memory.pointer + offset for offset in offsets], np.array([starts, sizes], np.int64)
+        self._jpeg_tools = self._jpeg_tools or (BatchDecoder(self._codec), ScanCheck(self._gpu, self._stream))
+        decoder, check = self._jpeg_tools
+        check.start(self._files, spans)
+        taken = decoder.decode(spans[0] + self._files.address, spans[1], pointers, pitches, spin)
+        sound = check.result(spin)
         if not taken:
             self._jpeg_tools = None
         return [

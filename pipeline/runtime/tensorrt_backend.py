@@ -5,6 +5,7 @@ calls run side by side, each with a stager of its own, and take turns on a few r
 """
 
 import logging
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -13,12 +14,11 @@ import numpy as np
 
 from pipeline.errors import ImageError, PipelineError
 from pipeline.files import cores
-from pipeline.media.decode import read
-from pipeline.media.jpeg import JpegHeader, gpu_header
 from pipeline.media.pictures import DeviceImage
 from pipeline.results import Detections
 from pipeline.runtime import nvjpeg, trt
 from pipeline.runtime.backend import run_by_canvas
+from pipeline.runtime.cuda import Line
 from pipeline.runtime.engine import Engine
 from pipeline.runtime.gpu_arrays import GpuArrays
 from pipeline.runtime.inputs import Fitted, fit
@@ -26,18 +26,20 @@ from pipeline.runtime.letterbox import Placement, place
 from pipeline.runtime.rack import Rack
 from pipeline.runtime.request import Request
 from pipeline.runtime.runner import Runner
-from pipeline.runtime.staging import Stager, decoded_size
+from pipeline.runtime.staging import Stager, groups
 from pipeline.spec import INPUT, Spec
 
 log = logging.getLogger("pipeline")
 
-DECODED_BYTES = 320 << 20  # of JPEGs that one call holds on the GPU at a time; a larger image is decoded on the CPU
-_NOT_JPEG = (".png", ".webp", ".tif", ".tiff", ".bmp", ".avif", ".heic")  # read on the threads that decode them
+Staged = tuple[int, DeviceImage, Placement]  # with its number in the batch
+_NOT_JPEG = (".png", ".webp", ".tif", ".tiff", ".bmp", ".avif", ".heic")
 
 
 class TensorRTBackend:
-    workers = 4
-    _RUNNERS = 2
+    workers = 6
+    group = 32
+    _RUNNERS = 3  # one on the GPU, one next in line, and one whose results are unpacked
+    _FILLING = 16  # images that fill the GPU; smaller batches gain from running side by side
 
     def __init__(self, engine: Engine, spec: Spec, request: Request, batch: int | None, decoder: str) -> None:
         self.gpu, most = engine.gpu, engine.inputs[INPUT].most[0]
@@ -46,76 +48,78 @@ class TensorRTBackend:
         self.batch, self._canvas = batch or most, spec.canvas
         self._fit = partial(fit, canvas=spec.canvas, bit_depth=request.bit_depth)
         self._threads = ThreadPoolExecutor(cores(), "pipeline-decode")
-        self._arrays = GpuArrays(self.gpu)
-        codec = self._threads.submit(_codec, engine, decoder)  # it loads while the first runner is made
+        self._arrays, self._line = GpuArrays(self.gpu), Line(self.gpu)
+        loading = self._threads.submit(_codec, engine, decoder)  # while the first runner is made
         with self.gpu.current():
-            self.stagers = Rack(partial(Stager, self.gpu), self.workers)
-            # While one runner's results are unpacked, another keeps the GPU busy. Masks take longer to unpack.
-            self.runners = Rack(
-                partial(Runner, engine, spec, request, self.batch), self._RUNNERS + (spec.task == "segment")
-            )
-        self.codec = codec.result()
-        where = "the CPU" if not self.codec else "hardware" if self.codec.hardware else "the GPU"
+            self.runners = Rack(partial(Runner, engine, spec, request, self.batch), self._RUNNERS)
+            self._codec = codec = loading.result()
+            self.stagers = Rack(partial(Stager, self.gpu, codec), self.workers)
+        where = "the CPU" if not codec else "hardware" if codec.hardware else "the GPU"
         self.name = f"TensorRT {trt.api().__version__} on {self.gpu.name}, JPEG decoding on {where}"
 
     def run(self, items: list[Any], alone: bool) -> list[Detections | ImageError]:
-        results: dict[int, Detections | ImageError] = {}
-        ready: list[tuple[int, DeviceImage, Placement]] = []
-        on_host: dict[int, Any] = {}  # futures, and items that are not worth one
-        jpegs: list[tuple[int, bytes, JpegHeader]] = []
-
         def infer(images: tuple[DeviceImage, ...], placements: tuple[Placement, ...]) -> list[Detections]:
             with self.runners.lend() as runner:
-                return runner.run(images, placements, alone)
+                return runner.run(images, placements, alone, self._line if len(images) >= self._FILLING else None)
 
-        def decode_jpegs() -> None:
-            assert self.codec
-            numbers, files, headers = zip(*jpegs, strict=True)
-            jpegs.clear()
-            for number, image in zip(numbers, stager.decode(self.codec, files, headers, alone), strict=True):
-                if image:
-                    ready.append(self._placed(number, image))
-                else:  # the CPU finds out whether the file is at fault, and why
-                    on_host[number] = self._threads.submit(self._fit, items[number])
-
+        results: dict[int, Detections | ImageError] = {}
         with self.gpu.current(), self.stagers.lend() as stager:
-            room = DECODED_BYTES
-            for number, item in enumerate(items):
-                if isinstance(item, DeviceImage):
-                    ready.append(self._placed(number, item))
-                elif jpeg := self._for_nvjpeg(item):
-                    if (size := decoded_size(jpeg[1]) + len(jpeg[0])) > room and jpegs:
-                        decode_jpegs()
-                        results |= run_by_canvas(ready, self.batch, infer)
-                        ready.clear()
-                        room = DECODED_BYTES
-                    jpegs.append((number, *jpeg))
-                    room -= size
-                else:
-                    quick = len(items) == 1 or isinstance(item, Fitted | np.ndarray)
-                    on_host[number] = item if quick else self._threads.submit(self._fit, item)
-            if jpegs:
-                decode_jpegs()
-
-            fitted = {}
-            for number, item in on_host.items():
-                try:
-                    fitted[number] = item.result() if isinstance(item, Future) else self._fit(item)
-                except ImageError as error:
-                    results[number] = ImageError(str(error))  # without its traceback, which holds the batch
-            if fitted:
-                images = stager.upload([pixels for pixels, _ in fitted.values()], alone)
-                for (number, (_, at)), image in zip(fitted.items(), images, strict=True):
-                    ready.append((number, image, at))
-            results |= run_by_canvas(ready, self.batch, infer)
+            for ready in self.stage(stager, items, alone, results):
+                results.update(run_by_canvas(ready, self.batch, infer))
         return [results[number] for number in range(len(items))]
+
+    def stage(self, stager: Stager, items: list[Any], alone: bool, errors: dict[int, Any]) -> Iterator[list[Staged]]:
+        """The items on the GPU, in as few groups as memory allows. Each group lasts until the next is asked for."""
+        on_host: dict[int, Any] = {}  # futures, and items that are not worth one
+        ready: list[Staged] = []
+        waiting: list[tuple[int, str | bytes]] = []
+
+        def to_cpu(number: int) -> None:
+            """It also finds out why a file cannot be used."""
+            quick = len(items) == 1 or isinstance(items[number], Fitted | np.ndarray)
+            on_host[number] = items[number] if quick else self._threads.submit(self._fit, items[number])
+
+        for number, item in enumerate(items):
+            if isinstance(item, DeviceImage):
+                ready.append((number, item, place(self._canvas, *item.upright_size)))
+            elif self._codec and _may_be_jpeg(item):
+                waiting.append((number, item))
+            else:
+                to_cpu(number)
+        occupied = False  # the stager's memory, by images in `ready`
+        while waiting:
+            jpegs, others = stager.load(waiting)
+            del waiting[: len(jpegs) + len(others)]
+            for number in others:
+                to_cpu(number)
+            for group in groups(jpegs):
+                if occupied:
+                    yield ready
+                    ready = []
+                occupied = True
+                for jpeg, image in zip(group, stager.decode(group, alone), strict=True):
+                    if image:
+                        ready.append((jpeg.number, image, place(self._canvas, *image.upright_size)))
+                    else:
+                        to_cpu(jpeg.number)
+
+        fitted = {}
+        for number, item in on_host.items():
+            try:
+                fitted[number] = item.result() if isinstance(item, Future) else self._fit(item)
+            except ImageError as error:
+                errors[number] = ImageError(str(error))  # without its traceback, which holds the batch
+        if fitted:
+            images = stager.upload([pixels for pixels, _ in fitted.values()], alone)
+            ready += [(number, image, at) for (number, (_, at)), image in zip(fitted.items(), images, strict=True)]
+        yield ready
 
     def warm_up(self) -> None:
         with self.gpu.current():
             for runner in self.runners.fill():
                 runner.warm_up()
             for stager in self.stagers.fill():
-                stager.warm_up(self.codec, self.batch, self._canvas)
+                stager.warm_up(max(self.batch, self.group), self._canvas)
 
     def admit(self, array: Any, copy: bool) -> DeviceImage:
         return self._arrays.admit(array, copy)
@@ -123,19 +127,10 @@ class TensorRTBackend:
     def close(self) -> None:
         self._threads.shutdown()
 
-    def _placed(self, number: int, image: DeviceImage) -> tuple[int, DeviceImage, Placement]:
-        return number, image, place(self._canvas, *image.upright_size)
 
-    def _for_nvjpeg(self, item: Any) -> tuple[bytes, JpegHeader] | None:
-        if self.codec is None:
-            return None
-        if isinstance(item, str) and not item[-5:].lower().endswith(_NOT_JPEG):
-            try:
-                item = read(item)
-            except ImageError:
-                return None  # the CPU's route reports it
-        header = gpu_header(item) if isinstance(item, bytes) else None
-        return (item, header) if header and decoded_size(header) <= DECODED_BYTES else None
+def _may_be_jpeg(item: Any) -> bool:
+    """Other formats are read on the threads that decode them."""
+    return not item[-5:].lower().endswith(_NOT_JPEG) if isinstance(item, str) else isinstance(item, bytes)
 
 
 def _codec(engine: Engine, decoder: str) -> nvjpeg.Codec | None:

@@ -5,14 +5,14 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pipeline import Detector
-from pipeline.media import decode, jpeg
+from pipeline.media import decode
 from pipeline.media.writers import json_line, record
 from pipeline.runtime.letterbox import letterbox
 from pipeline.spec import Canvas, Thresholds
@@ -116,18 +116,17 @@ def engine_alone(model: Path, folder: Path, seconds: float, batch: int = 32) -> 
 
 
 def decoder_alone(detector: Detector, folder: Path, seconds: float) -> float:
-    """The detector's JPEG decoder, on files that are in memory already, with as many batches in flight."""
+    """The detector's reading and JPEG decoding, with as many batches in flight."""
     from concurrent.futures import ThreadPoolExecutor
 
     backend: Any = detector._open()
-    loaded = [(data, header) for data in map(decode.read, files(folder)[:512]) if (header := jpeg.gpu_header(data))]
-    batches = [list(zip(*loaded[i : i + 32], strict=True)) for i in range(0, len(loaded) - 31, 32)]
+    paths = files(folder)
 
     def decoded() -> Iterator[Any]:
         with backend.gpu.current(), backend.stagers.lend() as stager:
-            while True:
-                for batch in batches:
-                    yield from stager.decode(backend.codec, *batch, False)
+            for start in cycle(range(0, len(paths) - 31, 32)):
+                for ready in backend.stage(stager, paths[start : start + 32], False, {}):
+                    yield from ready
 
     with ThreadPoolExecutor(backend.workers) as threads:
         return sum(threads.map(lambda _: rate(decoded(), seconds), range(backend.workers)))

@@ -1,6 +1,7 @@
 import io
 import os
 import random
+import re
 import struct
 import subprocess
 import sys
@@ -152,6 +153,15 @@ def test_damaged_files_are_refused_in_silence(capfd):
 def test_other_content_is_named(file, cause):
     with pytest.raises(ImageError, match=cause):
         decode(file)
+
+
+def test_a_flipped_bit_in_any_chunk_of_a_png_fails_its_checksum():
+    file = cv2.imencode(".png", np.random.default_rng(0).integers(0, 256, (99, 99, 3), np.uint8))[1].tobytes()
+    starts = [found.start() for found in re.finditer(b"IDAT", file)]
+    assert len(starts) > 2 and decode(file).shape == (99, 99, 3)
+    for at in (20, 29, *(start + 9 for start in starts), *(start - 5 for start in starts), len(file) - 1):
+        with pytest.raises(ImageError, match="checksum"):
+            decode(file[:at] + bytes([file[at] ^ 16]) + file[at + 1 :])
 
 
 def test_harmless_flaws_are_accepted_but_hide_no_damage(capfd):

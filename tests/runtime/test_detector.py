@@ -66,6 +66,20 @@ def test_a_result_depends_on_neither_neighbours_nor_position_nor_batch_size(runn
     assert sum(map(len, alone)) > 20
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("limit", "size"), [("FILE_BYTES", 400_000), ("PIXEL_BYTES", 2_000_000)])
+def test_a_batch_that_does_not_fit_at_once_gives_the_same(exported, built, monkeypatch, room, limit, size):
+    inputs = [*photos(9), b"text", room, photos()[9].read_bytes(), *photos(5)]
+    with Detector(built(exported("yolov8n.pt"))) as detector:
+        wanted = list(detector.stream(inputs))
+    monkeypatch.setattr(f"pipeline.runtime.staging.{limit}", size)
+    with Detector(built(exported("yolov8n.pt")), batch=2) as detector:
+        found = list(detector.stream(inputs))
+    assert found.pop(9).error == wanted.pop(9).error
+    for pair in zip(found, wanted, strict=True):
+        assert_same(*pair)
+
+
 def test_an_image_without_objects_gives_empty_arrays(detector, room):
     _, blank, _ = detector.stream([room, np.full((300, 200, 3), 114, np.uint8), room])
     assert (blank.xyxy.shape, blank.confidence.shape, blank.class_id.shape) == ((0, 4), (0,), (0,))

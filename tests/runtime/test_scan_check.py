@@ -14,12 +14,14 @@ pytestmark = pytest.mark.gpu
 
 
 def by_kernel(files):
-    from pipeline.runtime.cuda import Gpu
+    from pipeline.runtime.cuda import Gpu, Mirror
     from pipeline.runtime.launch import ScanCheck
 
     gpu = Gpu()
     with gpu.current():
-        (check := ScanCheck(gpu, gpu.stream())).start(files)
+        block = Mirror(gpu, sum(sizes := list(map(len, files))))
+        block.host[:] = np.frombuffer(b"".join(files), np.uint8)
+        (check := ScanCheck(gpu, gpu.stream())).start(block, np.array([np.cumsum(sizes) - sizes, sizes]))
         return list(map(bool, check.result(True)))
 
 

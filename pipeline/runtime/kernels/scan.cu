@@ -4,7 +4,10 @@
 // One block per file. Each thread decodes a stretch from a guessed state; Huffman codes fall into step by themselves,
 // so starting again from the state in which the stretch before ended settles all of them within a few rounds.
 
-constexpr int THREADS = 512, QUICK_BITS = 10;
+constexpr int THREADS = 1024;
+// Most symbols are found by their first 10 bits. Longer codes mostly start with 6 ones, and are found by the next 10.
+constexpr int QUICK = 1024;
+constexpr unsigned LONG_CODE = 0xFC000000;
 
 struct Table { int limits[17], offsets[17]; const unsigned char* symbols; };  // by code length
 struct State { unsigned bit; int block, coefficient; };  // the block within its MCU
@@ -62,39 +65,45 @@ __device__ bool read_header(const unsigned char* file, Header& header) {
     }
 }
 
-// `starts` has the offset of each file in `files`, and of its room in `scratch`, then the end of the last.
+// `spans` has the offset of each of the `count` files in `files`, and of its room in `scratch`; then the size of each.
 extern "C" __global__ void __launch_bounds__(THREADS) scan(
-    const unsigned char* __restrict__ files, const int* __restrict__ starts, unsigned char* scratch, int* sound) {
+    const unsigned char* __restrict__ files, const int* __restrict__ spans, int count,
+    unsigned char* __restrict__ scratch, int* sound) {
     __shared__ Header header;
-    __shared__ unsigned short quick[4][1 << QUICK_BITS];
+    __shared__ unsigned short quick[4][2 * QUICK];
     __shared__ State exits[THREADS];
     __shared__ int sizes[THREADS], readable, end, total, faults, unsettled[2];
-    const int t = threadIdx.x, threads = blockDim.x, size = starts[blockIdx.x + 1] - starts[blockIdx.x];
-    const unsigned char* file = files + starts[blockIdx.x];
-    unsigned char* data = scratch + starts[blockIdx.x] / 4 * 4;  // the header is not copied, which leaves room to spare
+    const int t = threadIdx.x, threads = blockDim.x, offset = spans[blockIdx.x], size = spans[count + blockIdx.x];
+    const unsigned char* file = files + offset;
+    unsigned char* data = scratch + offset / 4 * 4;  // the header is not copied, which leaves room to spare
     if (t == 0) readable = read_header(file, header), end = size, sound[blockIdx.x] = total = faults = unsettled[0] = 0;
     __syncthreads();
     if (!readable) return;
-    for (int i = t; i < 4 << QUICK_BITS; i += threads)
-        quick[i >> QUICK_BITS][i % (1 << QUICK_BITS)] =
-            look_up(header.tables[i >> QUICK_BITS], i >> QUICK_BITS > 1, unsigned(i) << (32 - QUICK_BITS), QUICK_BITS);
+    for (int i = t; i < 4 * QUICK; i += threads) {
+        const unsigned index = i / QUICK, bits = i % QUICK;
+        quick[index][bits] = look_up(header.tables[index], index > 1, bits << 22, 10);
+        quick[index][QUICK + bits] = look_up(header.tables[index], index > 1, LONG_CODE | bits << 16, 16);
+    }
 
     // Copy the data into big-endian words, without the zeros that follow FF bytes. A marker becomes FFFF, which is no code.
     const int share = (size - header.start) / threads + 1, first = header.start + t * share;
-    int kept = 0;
-    for (int i = first; i < min(first + share, size); ++i) {
+    int kept = 0, own_end = size;
+#pragma unroll 8
+    for (int i = first; i < min(first + share, size); ++i) {  // without a break, so that the loads overlap
+        const int byte = file[i];
         const bool escaped = file[i - 1] == 0xFF;
-        kept += !escaped || file[i];
-        if (!escaped || !file[i] || file[i] / 8 == 0xD0 / 8) continue;
-        atomicMin(&end, i + 1);
-        break;
+        kept += i < own_end && (!escaped || byte);
+        if (escaped && byte && byte / 8 != 0xD0 / 8) own_end = min(own_end, i + 1);
     }
+    atomicMin(&end, own_end);
     __syncthreads();
     sizes[t] = first < end ? kept : 0;
     __syncthreads();
     int at = 0, length = 0;
     for (int i = 0; i < threads; ++i) at += i < t ? sizes[i] : 0, length += sizes[i];
-    for (int i = first; i < min(first + share, end); ++i)
+    const int last = min(first + share, end);
+#pragma unroll 8
+    for (int i = first; i < last; ++i)
         if (file[i - 1] != 0xFF || file[i]) data[at++ ^ 3] = file[i - 1] == 0xFF ? 0xFF : file[i];
     __syncthreads();
 
@@ -117,7 +126,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) scan(
                     continue;
                 }
                 const int index = s.coefficient ? 2 + (choices >> (8 + s.block) & 1) : choices >> s.block & 1;
-                int step = quick[index][bits >> (32 - QUICK_BITS)];
+                int step = quick[index][bits >= LONG_CODE ? QUICK + (bits >> 16) % QUICK : bits >> 22];
                 if (!step && !(step = look_up(header.tables[index], index > 1, bits, 16))) wrong = step = 1;
                 s.bit += step % 256, s.coefficient += step / 256;
                 if (s.coefficient > 63) ++blocks, s.coefficient = 0, s.block = s.block + 1 == per_mcu ? 0 : s.block + 1;
