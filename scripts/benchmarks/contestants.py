@@ -46,8 +46,11 @@ def written(records: Iterable[Record], out: Path) -> Iterator[int]:
             yield file.write(json_line(one))
 
 
-def through_api(detector: Detector, inputs: Iterable[Any], out: Path, seconds: float) -> float:
-    return rate(written(map(record, detector.stream(inputs)), out), seconds, detector.batch)
+def through_api(detector: Detector, inputs: Iterable[Any], out: Path, seconds: float, skip: int = 0) -> float:
+    """The first `skip` results count as start-up."""
+    results = written(map(record, detector.stream(inputs)), out)
+    list(islice(results, skip))
+    return rate(results, seconds)
 
 
 def through_cli(model: Path, source: Path, out: Path, *flags: object) -> float:

@@ -20,6 +20,7 @@ from scripts.benchmarks.folders import Folders
 from scripts.benchmarks.models import Models, run
 
 Section = dict[str, Any]
+_FILL = 256  # results that fill the pipeline, which a short turn would otherwise mostly measure
 _PEER_START = "from ultralytics import YOLO; import sys; YOLO(sys.argv[1], task='detect')(sys.argv[2], verbose=False)"
 
 
@@ -170,8 +171,7 @@ class Sections:
             }
             for name, images in forms.items():
                 detector.warm_up()
-                list(detector.stream(images * 8))
-                rates[name] = {"ours": c.through_api(detector, images * 1000, self._out, self.seconds)}
+                rates[name] = {"ours": c.through_api(detector, images * 1000, self._out, self.seconds, _FILL)}
         rates["draw"] = {
             "ours": c.through_cli(ours, self.folders.get("coco", 3200), self._out, "--draw", work / "drawn"),
             "ultralytics": c.through_ultralytics(peer, self._coco, self.seconds, save=True, project=work / "theirs"),
@@ -216,8 +216,7 @@ class Sections:
             detector.warm_up()
             for form in forms:
                 folder = self.folders.get(form, 10_000)
-                c.through_api(detector, paths := c.files(folder), self._out, self.seconds / 4)
-                rates[form] = {"ours": c.through_api(detector, paths, self._out, self.seconds)}
+                rates[form] = {"ours": c.through_api(detector, c.files(folder), self._out, self.seconds, _FILL)}
                 if peer:
                     theirs = self.models.engine(peer)
                     rates[form]["ultralytics"] = c.through_ultralytics(theirs, folder, self.seconds / 2, **options)
