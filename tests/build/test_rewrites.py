@@ -31,23 +31,25 @@ def test_the_function_is_kept(exported, recipe, rewrite):
     assert abs(boxes[0, :50, None] - new_boxes[0]).max(axis=2).min(axis=1).max() < 0.01
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_folding_keeps_the_function_of_any_stem(seed):
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("seed", range(16))
+def test_folding_keeps_the_function_of_any_stem(seed, int8):
     random, images = np.random.default_rng(seed), gs.Variable("images", np.float32, ["batch", 3, 24, 40])
     ops = Ops(graph := gs.Graph(inputs=[images], opset=OPSET))
 
-    def conv(tensor, before, after, stride, least=1):
-        size = random.integers(least, 7, 2)
+    def conv(tensor, before, after, stride, least=1, most=6):
+        size = random.integers(least, most + 1, 2)
         total = np.maximum(size - random.integers(1, stride + 1, 2), 0)
         start = random.integers(0, total + 1)
         kernel, pads = random.normal(size=(after, before, *size)) / 4, [*start.tolist(), *(total - start).tolist()]
         linear = ops("Conv", tensor, kernel, random.normal(size=after), strides=[stride] * 2, pads=pads)
         return ops("Mul", linear, ops("Sigmoid", linear))
 
-    left, right = ops("Split", conv(conv(images, 3, 5, 2), 5, 7, 2), [3, 4], axis=1, outputs=2)
+    stem = conv(images, 3, 5, 2, 4) if int8 else conv(images, 3, 5, 2, 3, 3)
+    left, right = ops("Split", conv(stem, 5, 7, 2), [3, 4], axis=1, outputs=2)
     graph.outputs = [conv(ops.concat([left, ops("Add", right, conv(right, 4, 4, 1, 2))], axis=1), 7, 6, 2)]
     graph.outputs[0].dtype = np.float32
-    fold_pixels(folded := to_graph(model := to_model(graph)))
+    fold_pixels(folded := to_graph(model := to_model(graph)), int8)
     assert sorted(len(node.inputs[1].values) for node in folded.nodes if node.op == "Conv") == [6, 8, 14, 20]
     feed = {"images": random.normal(size=(2, 3, 24, 40)).astype(np.float32)}
     (wanted,), (found,) = (session(one).run(None, feed) for one in (model, to_model(folded)))
@@ -68,13 +70,15 @@ def test_what_becomes_of_yolov8n(exported):
     model, spec = onnxfile.load(exported("yolov8n.pt"))
     graphs = [f(onnxfile.detach_tail(model, spec)).graph for f in (lambda m: m, for_fp16, for_int8)]
     before, half, int8 = (Counter(node.op_type for node in graph.node) for graph in graphs)
-    assert before["Concat"] - half["Concat"] == 7 and int8["Split"] == 0 and before["Add"] - int8["Add"] == 4
-    assert sum(a.name == "auto_pad" for node in graphs[1].node for a in node.attribute) == 3  # one for each level
+    assert before["Concat"] - half["Concat"] == 8 and int8["Split"] == 0 and before["Add"] - int8["Add"] == 4
+    assert sum(a.name == "auto_pad" for node in graphs[1].node for a in node.attribute) == 1  # the largest level
     assert sum(".copy" in node.name for node in graphs[2].node) == 10
 
     def widths(graph):
         kernels = {tensor.name: tensor.dims for tensor in graph.initializer}
         return np.array([kernels[node.input[1]][0] for node in graph.node if node.op_type == "Conv"])
 
-    for rewritten in map(widths, graphs[1:]):
-        assert rewritten[0] == 64 and rewritten[rewritten % 32 > 0].tolist() == [80, 80, 80]
+    for rewritten, first in zip(map(widths, graphs[1:]), (64, 16), strict=True):
+        assert rewritten[0] == first and [width for width in rewritten[1:] if width % 32] == [80, 80, 80]
+    for graph in graphs[1:]:  # TensorRT 8 does not read it off quantised weights
+        assert all(any(a.name == "kernel_shape" for a in n.attribute) for n in graph.node if n.op_type == "Conv")

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from pipeline import Detector, ImageError, PipelineError
-from tests.support import ROOT, assert_matches, assert_same, photos, reference, share_found
+from tests.support import ROOT, assert_matches, assert_same, data, photos, reference, share_found
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +44,17 @@ def test_an_fp16_engine_with_gpu_decoding_finds_the_reference(exported, built, f
     record_property("share", share := share_found(results, reference("yolov8n"), 0.9))
     assert share >= 0.95
     assert sum(map(len, results)) == pytest.approx(sum(len(r["detections"]) for r in reference("yolov8n")), rel=0.05)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("int8", [False, True], ids=["fp16", "int8"])
+@pytest.mark.parametrize("flags", [(), ("--nms", "runtime")], ids=["efficient", "runtime"])
+def test_boxes_are_finer_than_the_half_pixels_of_fp16(exported, built, flags, int8):
+    precision = ("--int8", "--calib", data("coco-calib")) if int8 else ()
+    with Detector(built(exported("yolov8n.pt", *flags), *precision)) as detector:
+        right = np.concatenate([found.xyxy[:, 2] for found in detector.stream(photos()) if found.width == 640])
+    right = right[(right > 512) & (right < 640)]
+    assert len(right) > 10 and np.mean(right % 0.5 == 0) < 0.2
 
 
 @pytest.mark.gpu

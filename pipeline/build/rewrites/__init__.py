@@ -20,13 +20,23 @@ from pipeline.graph import Graph, to_graph, to_model
 
 def for_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
     pad = partial(pad_channels, growth=1.3)
-    return _apply(model, rejoin_splits, fold_pixels, pad, fold_residuals, distribute_convolutions, keep_apart)
+    return _apply(
+        model, rejoin_splits, partial(fold_pixels, int8=False), pad, fold_residuals, distribute_convolutions, keep_apart
+    )
 
 
 def for_int8(model: onnx.ModelProto) -> onnx.ModelProto:
     """Before calibration. INT8 tensors are stored in groups of 32 channels, so padding to that is free."""
     pad = partial(pad_channels, growth=2)
-    return _apply(model, rejoin_splits, fold_pixels, fold_residuals, divide_convolutions, pad, copy_by_convolution)
+    return _apply(
+        model,
+        rejoin_splits,
+        partial(fold_pixels, int8=True),
+        fold_residuals,
+        divide_convolutions,
+        pad,
+        copy_by_convolution,
+    )
 
 
 def for_engines(model: onnx.ModelProto) -> onnx.ModelProto:

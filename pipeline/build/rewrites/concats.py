@@ -52,15 +52,15 @@ def distribute_convolutions(graph: Graph) -> None:
         (kernel, bias), terms, rest = weights(conv), [], []
         for tensor, own in zip(concat.inputs, columns, strict=True):
             if resize := doubling(tensor):
-                small = ops("Conv", resize.inputs[0], kernel[:, own])
+                small = ops("Conv", resize.inputs[0], kernel[:, own], **conv.attrs)
                 terms.append(ops("Resize", small, *resize.inputs[1:], **resize.attrs))
             elif any(node.op == "Split" for node in tensor.outputs):
-                terms.append(ops("Conv", tensor, kernel[:, own]))
+                terms.append(ops("Conv", tensor, kernel[:, own], **conv.attrs))
             else:
                 rest.append((tensor, kernel[:, own]))
         if terms and rest:
             tensors, kernels = map(list, zip(*rest, strict=True))
-            total = ops("Conv", ops.concat(tensors, axis=1), np.concatenate(kernels, axis=1), bias)
+            total = ops("Conv", ops.concat(tensors, axis=1), np.concatenate(kernels, axis=1), bias, **conv.attrs)
             total.inputs[0].name = f"{conv.name}.rest"
             for term in terms:
                 total = ops("Add", total, term)
@@ -78,7 +78,7 @@ def copy_by_convolution(graph: Graph) -> None:
                 break  # the folded image, which one kernel writes
             shared = any(node.op not in ("Conv", "Concat") for node in part.outputs)
             if shared or producer(part, "Resize") or producer(part, "MaxPool"):
-                concat.inputs[index] = ops("Conv", part, np.eye(part.shape[1])[:, :, None, None])
+                concat.inputs[index] = ops("Conv", part, np.eye(part.shape[1])[:, :, None, None], kernel_shape=[1, 1])
                 concat.inputs[index].inputs[0].name = f"{concat.name}.copy{index}"
 
 

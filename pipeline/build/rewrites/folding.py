@@ -14,25 +14,26 @@ Block = tuple[int, int]
 _WHOLE, _PAIR, _SQUARE, _IMAGE = (1, 1), (1, 2), (2, 2), (4, 4)
 
 
-def fold_pixels(graph: Graph) -> None:
-    """Fold the image, the first convolution's output, and the stage after the second if that is narrow.
-
-    It multiplies their arithmetic, so wide stems are left alone if TensorRT has a kernel for them (3x3).
-    """
+def fold_pixels(graph: Graph, int8: bool) -> None:
+    """Fold the stem where TensorRT is slow on it, and the stage after the second convolution if that is narrow."""
     first = next((node for node in graph.nodes if _steps_by(node, 2) and channels(node.inputs[0]) == 3), None)
     if first is None or any(isinstance(side, int) and side % 8 for side in first.inputs[0].shape[2:]):
         return
     inner, exits = _stage(first)
-    wide = len(first.inputs[1].values) > 32 and geometry(first)[0] == [3, 3]
-    if wide or len(exits) != 1 or not all(map(is_pointwise, inner)):
+    if len(exits) != 1 or not all(map(is_pointwise, inner)):
         return
     ops, (second,) = Ops(graph), exits
     following, last = _stage(second)
     narrow = any(is_dense(n) and geometry(n)[0] != [1, 1] and (channels(n.inputs[0]) or 32) <= 16 for n in following)
 
-    _refold(ops, first, _IMAGE, _SQUARE)
-    _fold_image(ops, first)
-    _refold(ops, second, _SQUARE, _PAIR if narrow else _WHOLE)
+    usual, middle = geometry(first)[0] == [3, 3], _WHOLE
+    if int8 and not usual:  # only a 3x3 kernel reads three INT8 channels without their being padded to 32
+        _refold(ops, first, _IMAGE, middle := _SQUARE)
+        _fold_image(ops, first)
+    elif not int8 and usual and len(first.inputs[1].values) <= 16:
+        _refold(ops, first, _WHOLE, middle := _SQUARE)
+    if narrow or middle != _WHOLE:
+        _refold(ops, second, middle, _PAIR if narrow else _WHOLE)
     for node in (*following, *last) if narrow else ():
         if node.op == "Conv":
             _refold(ops, node, _PAIR, _PAIR if _steps_by(node, 1) else _WHOLE)
@@ -43,7 +44,7 @@ def fold_pixels(graph: Graph) -> None:
 def _fold_image(ops: Ops, conv: Node) -> None:
     """Give a convolution its image folded, and filled up from 48 to 64 channels."""
     image, (kernel, bias) = conv.inputs[0], weights(conv)
-    # This changes no value. It makes TensorRT 8 compile all of these steps, and the conversion, into one kernel.
+    # This changes no value. It makes TensorRT 8 compile the steps below into one kernel.
     image = ops("Where", ops("Greater", image, FAR_BELOW), image, 0.0)
     folded = ops("SpaceToDepth", image, blocksize=_IMAGE[0])  # its order is: row, column, channel
     conv.inputs[0] = ops.concat([folded, ops.slice(folded, 0, 16, axis=1)], axis=1)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.export.heads.base import Chosen, Decoded, Head, best_logits, cell_table, flatten
+from pipeline.export.heads.base import Chosen, Decoded, Head, cell_table, flatten
 from pipeline.graph import Ops, Tensor
 from pipeline.spec import Canvas
 
@@ -25,7 +25,8 @@ class AnchorHead(Head):
         score = ops("Sigmoid", ops("Gather", flatten(ops, self.box_maps, 5), 4, axis=2))
         if not self.class_maps:
             return score
-        return ops("Mul", score, ops("Sigmoid", best_logits(ops, self.class_maps, self.classes)))
+        best = [ops.reduce("ReduceMax", flatten(ops, [level], self.classes), 2) for level in self.class_maps]
+        return ops("Mul", score, ops("Sigmoid", ops.concat(best, axis=1)))
 
     def decode(self, ops: Ops, chosen: Chosen) -> Decoded:
         doubled = ops("Mul", ops("Sigmoid", ops.slice(chosen.cells(self.box_maps, 5), 0, 4)), 2.0)

@@ -61,11 +61,6 @@ def flatten(ops: Ops, maps: list[Tensor], columns: int) -> Tensor:
     return ops.concat([ops("Reshape", ops("Transpose", m, perm=[0, 2, 3, 1]), [0, -1, columns]) for m in maps], axis=1)
 
 
-def best_logits(ops: Ops, maps: list[Tensor], classes: int) -> Tensor:
-    """Maps [B,n*classes,H,W] -> [B,A]. Level by level on rows, which TensorRT does in the pass that makes the rows."""
-    return ops.concat([ops.reduce("ReduceMax", flatten(ops, [level], classes), 2) for level in maps], axis=1)
-
-
 def cell_table(canvas: Canvas, stride: int) -> np.ndarray:
     """FP32 [H,W,3]: each cell's column, row and stride."""
     rows, columns = np.mgrid[: canvas.height // stride, : canvas.width // stride]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.export.heads.base import Chosen, Decoded, Head, best_logits, cell_table
+from pipeline.export.heads.base import Chosen, Decoded, Head, cell_table
 from pipeline.graph import Ops, Tensor
 from pipeline.spec import Canvas
 
@@ -22,7 +22,8 @@ class DistanceHead(Head):
         return sum((height // stride) * (width // stride) for stride in self.strides)
 
     def rank(self, ops: Ops) -> Tensor:
-        return best_logits(ops, self.class_maps, self.classes)
+        best = [ops.reduce("ReduceMax", level, 1, keepdims=True) for level in self.class_maps]
+        return ops.concat([ops("Reshape", level, [0, -1]) for level in best], axis=1)
 
     def decode(self, ops: Ops, chosen: Chosen) -> Decoded:
         distances = chosen.cells(self.box_maps, 4 * self.bins)
