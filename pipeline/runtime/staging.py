@@ -17,6 +17,7 @@ from pipeline.spec import Canvas
 
 # What a stager holds at a time, of files and of their pixels. A JPEG that is larger on its own is decoded on the CPU.
 FILE_BYTES, PIXEL_BYTES = 64 << 20, 256 << 20
+_OPENCV_ROW = (1 << 31) - 1  # bytes
 
 
 class Jpeg(NamedTuple):
@@ -114,13 +115,17 @@ class Stager:
 
     def upload(self, arrays: Sequence[np.ndarray], spin: bool) -> list[DeviceImage]:
         """HWC BGR arrays."""
-        *starts, size = accumulate((array.size for array in arrays), initial=0)
-        self._uploaded = memory = grown(self._gpu, self._uploaded, size, Mirror)
-        images = []
-        for array, start in zip(arrays, starts, strict=True):
-            height, width, _ = array.shape
-            np.copyto(np.ndarray(array.shape, np.uint8, memory.host, start), array)
-            images.append(DeviceImage(memory.pointer + start + 2, width, height, 3 * width, 3, -1))
-        memory.upload(self._stream, size)
+        import cv2  # it copies many arrays in one call, without the interpreter's lock
+
+        starts = list(accumulate((array.size for array in arrays), initial=0))
+        self._uploaded = memory = grown(self._gpu, self._uploaded, starts[-1], Mirror)
+        step = max(1, _OPENCV_ROW // max(array.size for array in arrays))
+        for first in range(0, len(arrays), step):
+            rows = [array.reshape(1, -1) for array in arrays[first : first + step]]
+            cv2.hconcat(rows, memory.host[None, starts[first] : starts[first + len(rows)]])
+        memory.upload(self._stream, starts[-1])
         self._stream.synchronize(spin)
-        return images
+        return [
+            DeviceImage(memory.pointer + start + 2, width, height, 3 * width, 3, -1)
+            for (height, width, _), start in zip((array.shape for array in arrays), starts, strict=False)
+        ]
