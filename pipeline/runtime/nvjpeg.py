@@ -16,6 +16,7 @@ HARDWARE, CUDA = 3, 2  # back ends: the fixed-function decoder of data-centre GP
 _RGB_INTERLEAVED = 5
 _SMOOTH_CHROMA = 1 << 5  # upsample as libjpeg does
 _ALLOCATOR_FAILURE = 5
+_GPU_HUFFMAN = 100  # files in one call, beyond which the CUDA back end leaves no work to the CPU
 
 
 @cache
@@ -76,7 +77,7 @@ class BatchDecoder:
         """
         targets = np.zeros((len(files), 8), np.uint64)  # nvjpegImage_t: four planes, then their pitches
         targets[:, 0], targets[:, 4] = pointers, pitches
-        first, *others = self._lanes[: len(files)]
+        first, *others = self._lanes[: 1 if len(files) > _GPU_HUFFMAN else len(files)]
         step = len(others) + 1
         jobs = [
             self._threads.submit(lane.decode, files[i::step], sizes[i::step], targets[i::step], spin)

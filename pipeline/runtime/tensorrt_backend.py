@@ -37,7 +37,6 @@ _NOT_JPEG = (".png", ".webp", ".tif", ".tiff", ".bmp", ".avif", ".heic")
 
 class TensorRTBackend:
     workers = 6
-    group = 32
     _RUNNERS = 3  # one on the GPU, one next in line, and one whose results are unpacked
     _FILLING = 16  # images that fill the GPU; smaller batches gain from running side by side
 
@@ -54,6 +53,7 @@ class TensorRTBackend:
             self.runners = Rack(partial(Runner, engine, spec, request, self.batch), self._RUNNERS)
             self._codec = codec = loading.result()
             self.stagers = Rack(partial(Stager, self.gpu, codec), self.workers)
+        self.group = 128 if codec and not codec.hardware else 32
         where = "the CPU" if not codec else "hardware" if codec.hardware else "the GPU"
         self.name = f"TensorRT {trt.api().__version__} on {self.gpu.name}, JPEG decoding on {where}"
 

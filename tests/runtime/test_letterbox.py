@@ -58,7 +58,7 @@ def by_kernel(canvas, arrays, describe=None, dtype=np.float32):
 
     gpu, shape = Gpu(), (len(arrays), 3, canvas.height, canvas.width)
     with gpu.current():
-        stream, stager, kernel = gpu.stream(), Stager(gpu), Letterbox(gpu, len(arrays))
+        stream, stager, kernel = gpu.stream(), Stager(gpu, None), Letterbox(gpu, len(arrays))
         images = stager.upload(arrays, True)
         images = list(map(describe, images, range(len(images)))) if describe else images
         placements = [place(canvas, *image.upright_size) for image in images]
