@@ -10,7 +10,8 @@ from pipeline.graph import Graph, Ops, components
 
 def pad_channels(graph: Graph, growth: float) -> None:
     """Round the channels between convolutions up to a multiple of 32, if they grow by a factor of at most `growth`."""
-    ops, passing = Ops(graph), [node for node in graph.nodes if is_pointwise(node) or node.op == "MaxPool"]
+    ops = Ops(graph)
+    passing = [node for node in graph.nodes if is_pointwise(node) or (node.op == "MaxPool" and len(node.outputs) == 1)]
     region = components([tensor.name for tensor in (*node.inputs, *node.outputs)] for node in passing)
     regions = defaultdict(list)
     for node in graph.nodes:

@@ -43,7 +43,7 @@ def fold_residuals(graph: Graph) -> None:
 def distribute_convolutions(graph: Graph) -> None:
     """A 1x1 convolution of a Concat is a sum of convolutions, so parts that would be copied can stay where they are.
 
-    A part that is enlarged first is convolved while it is still small.
+    A part that is enlarged first gets one transposed convolution for both steps.
     """
     ops = Ops(graph)
     for concat, conv, columns in _read_once(graph):
@@ -52,8 +52,8 @@ def distribute_convolutions(graph: Graph) -> None:
         (kernel, bias), terms, rest = weights(conv), [], []
         for tensor, own in zip(concat.inputs, columns, strict=True):
             if resize := doubling(tensor):
-                small = ops("Conv", resize.inputs[0], kernel[:, own], **conv.attrs)
-                terms.append(ops("Resize", small, *resize.inputs[1:], **resize.attrs))
+                spread = np.tile(kernel[:, own].swapaxes(0, 1), (2, 2))
+                terms.append(ops("ConvTranspose", resize.inputs[0], spread, kernel_shape=[2, 2], strides=[2, 2]))
             elif any(node.op == "Split" for node in tensor.outputs):
                 terms.append(ops("Conv", tensor, kernel[:, own], **conv.attrs))
             else:

@@ -6,6 +6,8 @@ from pipeline.graph import Node, Ops, Tensor, gs, producer
 
 FAR_BELOW = -6e4  # any pixel or logit, and still finite in FP16
 _BY_CHANNEL = {"Sigmoid", "Mul", "Add", "Relu", "LeakyRelu", "HardSwish"}
+_SAMPLING = {"coordinate_transformation_mode": "half_pixel", "nearest_mode": "round_prefer_floor"}  # the defaults
+_REPEATING = {"asymmetric": ("floor", "round_prefer_floor"), "half_pixel": ("round_prefer_floor", "round_prefer_ceil")}
 
 
 def is_dense(node: Node) -> bool:
@@ -54,9 +56,11 @@ def is_pointwise(node: Node) -> bool:
 
 
 def doubling(tensor: Tensor) -> Node | None:
-    """The Resize that repeats pixels to make `tensor`, if it would do the same for any number of channels."""
+    """The Resize that repeats each pixel 2x2 times to make `tensor`, if nothing else reads that."""
     node = producer(tensor, "Resize")
     if not node or node.attrs.get("mode", "nearest") != "nearest" or len(node.inputs) != 3 or len(tensor.outputs) > 1:
         return None
     scales = node.inputs[2]
-    return node if isinstance(scales, gs.Constant) and scales.values.tolist() == [1, 1, 2, 2] else None
+    origin, rounding = (node.attrs.get(name, value) for name, value in _SAMPLING.items())
+    twice = isinstance(scales, gs.Constant) and scales.values.tolist() == [1, 1, 2, 2]
+    return node if twice and rounding in _REPEATING.get(origin, ()) else None
