@@ -9,6 +9,7 @@ import onnx_graphsurgeon as gs
 
 OPSET = 17  # the newest that TensorRT 8.6 reads
 IR_VERSION = 9
+CONVOLUTIONS = {"Conv", "ConvTranspose"}
 QUANTIZING = {"QuantizeLinear", "DequantizeLinear"}
 
 Graph = Any
@@ -104,6 +105,16 @@ def activated_convolution(tensor: Tensor) -> Node | None:
             if (sigmoid := producer(gate, "Sigmoid")) and sigmoid.inputs[0] is value:
                 return producer(value, "Conv")
     return producer(tensor, "Conv")
+
+
+def between_convolutions(graph: Graph) -> Callable[[str], str]:
+    """The convolutions cut a graph into regions. A function that names the region of each float tensor."""
+
+    def floats(tensors: Iterable[Tensor]) -> list[str]:
+        variables = (tensor for tensor in tensors if isinstance(tensor, gs.Variable) and tensor.name)
+        return [tensor.name for tensor in variables if tensor.dtype is None or tensor.dtype == np.float32]
+
+    return components(floats((*node.inputs, *node.outputs)) for node in graph.nodes if node.op not in CONVOLUTIONS)
 
 
 def components(links: Iterable[list[str]]) -> Callable[[str], str]:

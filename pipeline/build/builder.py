@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import onnx
 
 from pipeline.build.precision import half_and_exact, is_quantized, to_half
-from pipeline.build.rewrites import for_engines, for_fp16
+from pipeline.build.rewrites import for_fp16, for_runtime_tail
 from pipeline.errors import PipelineError
 from pipeline.export.tails import attach_tail
 from pipeline.files import write_atomic
@@ -43,8 +43,10 @@ def prepare(model: onnx.ModelProto, spec: Spec | None, profile: Profile, setting
     api, half = trt.api(), settings.precision != "fp32"
     builder = api.Builder(trt.logger())
     network, config = trt.new_network(builder), trt.new_config(builder)
-    if spec:
-        model = for_engines(for_fp16(model) if settings.precision == "fp16" else model)
+    if spec and settings.precision == "fp16":
+        model = for_fp16(model)
+    if spec and half and spec.tail == "runtime":
+        model = for_runtime_tail(model)
     pinned = half_and_exact(model) if half and not trt.strongly_typed() else None
     if half and not pinned:
         model = to_half(model)
@@ -61,7 +63,8 @@ def prepare(model: onnx.ModelProto, spec: Spec | None, profile: Profile, setting
             "that with --plugin; else try a newer TensorRT, or run the ONNX file on the CPU."
         )
     if pinned:
-        trt.set_precision(network, config, is_quantized(model), *pinned)
+        narrow, exact = pinned
+        trt.set_precision(network, config, is_quantized(model), narrow if spec else set(), exact)
     if not half:
         config.clear_flag(api.BuilderFlag.TF32)
 

@@ -7,9 +7,22 @@ by half a pixel.
 import numpy as np
 import onnx
 
-from pipeline.graph import QUANTIZING, Graph, Node, Ops, Tensor, gs, producer, standard_opset, to_graph, to_model
+from pipeline.graph import (
+    CONVOLUTIONS,
+    QUANTIZING,
+    Graph,
+    Node,
+    Ops,
+    Tensor,
+    between_convolutions,
+    gs,
+    producer,
+    standard_opset,
+    to_graph,
+    to_model,
+)
 
-_HEAVY = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+_HEAVY = {*CONVOLUTIONS, "Gemm", "MatMul"}
 _MOVES = {"Concat", "Flatten", "Gather", "GatherElements", "Identity", "Reshape", "Slice", "Split", "Squeeze"}
 _MOVES |= {"Transpose", "Unsqueeze", "ArgMax", "ReduceMax", "TopK", "ScatterElements", "Min", "Shape"}
 _ACTIVATIONS = {"Relu", "LeakyRelu", "HardSwish", "Clip"}
@@ -20,7 +33,11 @@ def is_quantized(model: onnx.ModelProto) -> bool:
 
 
 def half_and_exact(model: onnx.ModelProto) -> tuple[set[str], set[str]]:
-    """The names of the FP16 tensors, and of the FP32 ones that are computed after them."""
+    """The names of the tensors to pin to FP16, and of those to pin to FP32, which are computed after the FP16 part.
+
+    TensorRT 8 finds no kernel for layers of both kinds that it has fused. So after the last convolutions nothing is
+    pinned to FP16, and neither is a convolution that FP32 arithmetic reads directly.
+    """
     graph = to_graph(model)
     network = _network(graph)
     half, after = _half_nodes(graph, network), set[str]()
@@ -28,7 +45,14 @@ def half_and_exact(model: onnx.ModelProto) -> tuple[set[str], set[str]]:
         follows = any(t.name in after or id(producer(t)) in half for t in node.inputs if _is_float(t))
         if follows and id(node) not in half and id(node) not in network:
             after.update(tensor.name for tensor in node.outputs)
-    return {tensor.name for node in graph.nodes if id(node) in half for tensor in node.outputs}, after
+    region = between_convolutions(graph)
+    mixed, pinned = set(map(region, after)), set()
+    for node in (node for node in graph.nodes if id(node) in half):
+        output = node.outputs[0]
+        read_exactly = any(reader.outputs[0].name in after for reader in output.outputs)
+        if not (read_exactly if node.op in CONVOLUTIONS else region(output.name) in mixed):
+            pinned.add(output.name)
+    return pinned, after
 
 
 def to_half(model: onnx.ModelProto) -> onnx.ModelProto:

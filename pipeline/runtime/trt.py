@@ -100,8 +100,8 @@ def new_config(builder: Any) -> Any:
 def set_precision(network: Any, config: Any, int8: bool, half: set[str], exact: set[str]) -> None:
     """For a weakly typed build: compute the tensors named in `half` in FP16, and those from `exact` on in FP32.
 
-    Left to choose, TensorRT takes longer to build, and a busy GPU makes it pick FP32 at random. Among Q/DQ nodes it
-    has to be left to choose.
+    Left to choose, TensorRT takes longer to build, and at level 0 it leaves some convolutions in FP32. Among Q/DQ nodes
+    it is left to choose.
     """
     trt, exact = api(), set(exact)
     config.set_flag(trt.BuilderFlag.FP16)

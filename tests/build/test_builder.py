@@ -11,6 +11,7 @@ from pipeline.build.engine_file import usable_tail
 from pipeline.build.int8 import Options
 from pipeline.build.int8.quantizer import quantize
 from pipeline.build.precision import half_and_exact, to_half
+from pipeline.build.rewrites import for_runtime_tail
 from pipeline.export.tails import attach_tail
 from pipeline.runtime import trt
 from pipeline.shapes import profile_for
@@ -99,6 +100,14 @@ def test_the_fp16_graph_finds_the_reference_with_boxes_in_fp32(exported, tmp_pat
     assert share_found(results, reference("yolov8n")[:3], 0.98) == 1
     left = results[0].xyxy[:, 0]
     assert (left[left > 512] % 0.5).any()
+
+
+@pytest.mark.parametrize("recipe", FLOAT_RECIPES, ids=" ".join)
+def test_a_weakly_typed_build_pins_no_neighbours_to_different_precisions(exported, recipe):
+    model = for_runtime_tail(candidates(exported(*recipe))[0])
+    half, exact = half_and_exact(model)
+    assert len(half) > 100 and not any(half.intersection(n.input) for n in model.graph.node if n.output[0] in exact)
+    assert not any(node.output[0] in half for node in model.graph.node if node.op_type in ("TopK", "Min"))
 
 
 def test_a_weakly_typed_build_pins_the_arithmetic_after_the_last_convolutions(exported):

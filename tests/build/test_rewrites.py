@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from pipeline import onnxfile
-from pipeline.build.rewrites import for_engines, for_fp16, for_int8
+from pipeline.build.rewrites import for_fp16, for_int8, for_runtime_tail
 from pipeline.build.rewrites.folding import fold_pixels
 from pipeline.graph import OPSET, Ops, gs, to_graph, to_model
 from pipeline.runtime.letterbox import letterbox
@@ -17,7 +17,7 @@ from tests.support import FLOAT_RECIPES, photos
 RECIPES = [*FLOAT_RECIPES, ["yolo26n_int8.onnx"]]
 
 
-@pytest.mark.parametrize("rewrite", [for_fp16, for_int8, for_engines])
+@pytest.mark.parametrize("rewrite", [for_fp16, for_int8, for_runtime_tail])
 @pytest.mark.parametrize("recipe", RECIPES, ids=" ".join)
 def test_the_function_is_kept(exported, recipe, rewrite):
     model, spec = onnxfile.load(exported(*recipe))
@@ -56,9 +56,25 @@ def test_folding_keeps_the_function_of_any_stem(seed, int8):
     assert found == pytest.approx(wanted, rel=1e-3, abs=1e-3)
 
 
+@pytest.mark.parametrize("rounding", ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
+@pytest.mark.parametrize("origin", ["asymmetric", "half_pixel", "align_corners"])
+def test_only_a_resize_that_repeats_pixels_becomes_a_transposed_convolution(origin, rounding):
+    random, images = np.random.default_rng(0), gs.Variable("images", np.float32, ["batch", 3, 8, 12])
+    ops = Ops(graph := gs.Graph(inputs=[images], opset=OPSET))
+    small = ops("Conv", images, random.normal(size=(5, 3, 2, 2)), strides=[2, 2])
+    modes = {"coordinate_transformation_mode": origin, "nearest_mode": rounding}
+    large = ops("Resize", small, gs.Variable.empty(), [1.0, 1.0, 2.0, 2.0], **modes)
+    graph.outputs = [ops("Relu", ops("Conv", ops.concat([large, images], axis=1), random.normal(size=(4, 8, 1, 1))))]
+    graph.outputs[0].dtype = np.float32
+    rewritten, feed = for_fp16(model := to_model(graph)), {"images": random.random((1, 3, 8, 12), np.float32)}
+    assert session(rewritten).run(None, feed)[0] == pytest.approx(session(model).run(None, feed)[0], abs=1e-4)
+    if (origin, rounding) == ("asymmetric", "floor"):  # as PyTorch exports it
+        assert "ConvTranspose" in [node.op_type for node in rewritten.graph.node]
+
+
 def test_two_passes_give_the_candidates_of_one_even_among_ties(exported):
     model, spec = onnxfile.load(exported("yolov8n.pt", "--nms", "runtime"))
-    twice = for_engines(model)
+    twice = for_runtime_tail(model)
     assert [node.op_type for node in twice.graph.node].count("TopK") == 2
     photo = letterbox(cv2.imread(str(photos()[0])), spec.canvas)[0]
     feed = {"images": np.stack([photo, np.zeros_like(photo)])}  # most cells of a blank image score the same

@@ -5,14 +5,12 @@ convolution before it write floats, which costs that convolution its fused activ
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.graph import Graph, Node, Tensor, activated_convolution, components, gs, producer
+from pipeline.graph import Graph, Node, Tensor, activated_convolution, between_convolutions, components, gs, producer
 
-_WEIGHTED = ("Conv", "ConvTranspose")
 _ATTENTION = ("MatMul", "Gemm", "Einsum", "Softmax")
 
 
@@ -75,14 +73,9 @@ def moved_inputs(node: Node) -> list[Tensor]:
 def _quantisable(graph: Graph) -> list[Node]:
     """Plain convolutions, but for those that touch the decoding of the head or an attention block.
 
-    The convolutions cut a graph into regions. A region with an output of the graph in it is the decoding.
+    A region between convolutions with an output of the graph in it is the decoding.
     """
-
-    def floats(tensors: Iterable[Tensor]) -> list[str]:
-        variables = (tensor for tensor in tensors if isinstance(tensor, gs.Variable) and tensor.name)
-        return [tensor.name for tensor in variables if tensor.dtype is None or tensor.dtype == np.float32]
-
-    region = components(floats((*node.inputs, *node.outputs)) for node in graph.nodes if node.op not in _WEIGHTED)
+    region = between_convolutions(graph)
     marks = [*graph.outputs, *(node.outputs[0] for node in graph.nodes if node.op in _ATTENTION)]
     # Decoding may also hand over through integers alone: ArgMax gives the classes, TopK the indices.
     marks += [node.inputs[0] for node in graph.nodes if node.op in ("ArgMax", "TopK", "NonMaxSuppression")]

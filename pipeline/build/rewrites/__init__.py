@@ -39,8 +39,8 @@ def for_int8(model: onnx.ModelProto) -> onnx.ModelProto:
     )
 
 
-def for_engines(model: onnx.ModelProto) -> onnx.ModelProto:
-    """In any precision, and last: it fixes the number of candidates."""
+def for_runtime_tail(model: onnx.ModelProto) -> onnx.ModelProto:
+    """After the others, and never saved: it fixes the number of candidates."""
     return _apply(model, rank_in_two_passes)
 
 
