@@ -1,6 +1,8 @@
 """Expected failures. Each message gives the cause and the fix, and reaches a terminal without a traceback."""
 
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 
@@ -28,3 +30,13 @@ def require(module: str, extra: str) -> ModuleType:
         return import_module(module)
     except (ImportError, OSError) as error:
         raise PipelineError(f"cannot import {module} ({error}). Install it: {install_command(extra)}") from error
+
+
+@contextmanager
+def naming(path: object) -> Iterator[None]:
+    """A failed write does not say which file it was to."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise

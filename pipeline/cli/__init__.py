@@ -12,7 +12,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from pipeline.errors import PipelineError
+from pipeline.errors import PipelineError, naming
 
 COMMANDS = {
     "export": "turn a checkpoint or a foreign ONNX file into an end-to-end ONNX detector",
@@ -26,24 +26,19 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit 0: all done. 1: finished, but some inputs failed. 2: could not do the job."""
-    words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="pipeline", description="YOLO detectors on TensorRT and ONNX Runtime.")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if words[:1] == [name]:
-            import_module(f"pipeline.cli.{name}").configure(command)
-    args = parser.parse_args(words)
-
+    _fill_closed_streams()
     log, handler = logging.getLogger("pipeline"), logging.StreamHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that drafts are removed
     try:
-        return int(import_module(f"pipeline.cli.{args.command}").run(args))
+        args = _parse(list(sys.argv[1:] if argv is None else argv))
+        status = int(import_module(f"pipeline.cli.{args.command}").run(args))
+        with naming("stdout"):
+            sys.stdout.flush()
+        return status
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush complains again
         return 2
     except KeyboardInterrupt:
         log.error("interrupted")
@@ -61,3 +56,27 @@ def main(argv: Sequence[str] | None = None) -> int:
         signal.signal(signal.SIGTERM, previous)
         log.removeHandler(handler)
         log.propagate = True
+        try:
+            sys.stdout.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush complains again
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="pipeline", description="YOLO detectors on TensorRT and ONNX Runtime.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if words[:1] == [name]:
+            import_module(f"pipeline.cli.{name}").configure(command)
+    return parser.parse_args(words)
+
+
+def _fill_closed_streams() -> None:
+    """Else an output file could take a closed stream's number, and with it whatever libraries print there.
+
+    Writing to stdout keeps failing, so that results cannot vanish unnoticed.
+    """
+    for name, flags, mode in (("stdin", os.O_RDONLY, "r"), ("stdout", os.O_RDONLY, "w"), ("stderr", os.O_WRONLY, "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(os.open(os.devnull, flags), mode, errors="backslashreplace"))

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from pipeline.errors import PipelineError
+from pipeline.errors import PipelineError, naming
 from pipeline.files import write_atomic
 from pipeline.media import resume, writers
 from pipeline.results import Failure, Result
@@ -81,7 +81,7 @@ class YoloLabels(JsonLines):
         name = self._names[str(result.source)]
         target = self._folder / (name if result.frame is None else f"{name}/{result.frame:06d}.txt")
         lines = writers.yolo_lines(result)
-        with _naming(target):
+        with naming(target):
             try:
                 target.write_bytes(lines)
             except FileNotFoundError:
@@ -138,14 +138,14 @@ class Output:
                     self._journal.flush()
                 self._due = time.monotonic() + _FLUSH_SECONDS
         except OSError:
-            with _naming(self._path or "stdout"):
+            with naming(self._path or "stdout"):
                 raise
 
     def __enter__(self) -> "Output":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        with _naming(self._path or "stdout"), self._files:
+        with naming(self._path or "stdout"), self._files:
             if self._format and (kind is None or (self._live and kind is KeyboardInterrupt)):  # a stream ends so
                 self._file.write(self._format.finish(self._failures))
                 self._file.flush()
@@ -168,16 +168,6 @@ def _lock(file: BinaryIO, path: Path) -> None:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise PipelineError(f"another job is writing {path}. Let it end, or name another file.") from None
-
-
-@contextmanager
-def _naming(path: object) -> Iterator[None]:
-    """A failed write does not say which file it was to."""
-    try:
-        yield
-    except OSError as error:
-        error.filename = error.filename or str(path)
-        raise
 
 
 @contextmanager
