@@ -5,6 +5,7 @@ calls run side by side, each with a stager of its own, and take turns on a few r
 """
 
 import logging
+import math
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -53,7 +54,8 @@ class TensorRTBackend:
             self.runners = Rack(partial(Runner, engine, spec, request, self.batch), self._RUNNERS)
             self._codec = codec = loading.result()
             self.stagers = Rack(partial(Stager, self.gpu, codec), self.workers)
-        self.group = 128 if codec and not codec.hardware else 32
+        enlargement = max(1, spec.canvas.height * spec.canvas.width / 640**2)  # a larger canvas takes no more memory
+        self.group = math.ceil((128 if codec and not codec.hardware else 32) / enlargement)
         where = "the CPU" if not codec else "hardware" if codec.hardware else "the GPU"
         self.name = f"TensorRT {trt.api().__version__} on {self.gpu.name}, JPEG decoding on {where}"
 
