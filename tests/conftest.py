@@ -48,11 +48,28 @@ def made(models_folder):
 
 
 @pytest.fixture(scope="session")
-def exported(made):
-    """exported("yolov8n.pt", "--nms", "runtime"): an ONNX file from the test data's weights, or from a path."""
-    return lambda source, *flags: made(
-        "export", source if isinstance(source, Path) else data("weights", source), ".onnx", *flags
-    )
+def exported(made, checkpoint_of):
+    """exported("yolov8n.pt", "--nms", "runtime"): an ONNX file from the test data's weights, a path or a layout."""
+
+    def export(source, *flags):
+        if not isinstance(source, Path):
+            source = data("weights", source) if "." in source else checkpoint_of(source)
+        return made("export", source, ".onnx", *flags)
+
+    return export
+
+
+@pytest.fixture(scope="session")
+def checkpoint_of(models_folder):
+    """checkpoint_of("yolo26n"): one of Ultralytics' layouts with seeded weights, the same each time it is asked for."""
+
+    @functools.cache
+    def make(layout, **overrides):
+        from tests import seeded
+
+        return seeded.ultralytics_checkpoint(models_folder, layout, **overrides)
+
+    return make
 
 
 @pytest.fixture(scope="session")

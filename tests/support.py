@@ -22,6 +22,14 @@ FLOAT_RECIPES = [
     ["yolov5n.pt"],
     ["yolox_nano.onnx"],
 ]
+# Those of the other families. A name without a suffix is a layout of Ultralytics', which gets seeded weights.
+OTHER_FAMILIES = [
+    ["yolov5s-focus.pt"],
+    *([f"yolov7{name}-narrow.pt", "--imgsz", "256x320"] for name in ("-tiny", "", "-e6e")),
+    *([layout] for layout in ("yolov3-tiny", "yolov5n-p6", "yolov6n", "yolov9t", "yolov10n", "yolo12n", "yolo26n")),
+    ["yolov8n-obb"],
+    ["yolov8n-rtdetr"],
+]
 
 
 def data(*parts):
@@ -70,19 +78,24 @@ def share_found(results, records, overlap):
 
 
 def assert_matches(results, records, pixels=1.0, score=0.01):
-    """The same detections as the reference, but for those within 0.005 of the threshold. Returns the pairs."""
+    """The same detections as the reference. Returns the pairs.
+
+    Those within 0.005 of the threshold may differ, and so may those that tie for the last of the 100 places.
+    """
     pairs = []
     for found, record in zip(results, records, strict=True):
         assert (found.width, found.height) == (record["width"], record["height"])
         free = np.ones(len(found), bool)
+        full = len(found) == len(record["detections"]) == 100
+        sure = max(0.255, record["detections"][-1]["score"] + score) if full else 0.255
         for wanted in record["detections"]:
             near = free & (found.class_id == wanted["class_id"]) & (abs(found.confidence - wanted["score"]) <= score)
             near &= abs(found.xyxy - wanted["box"]).max(axis=1) <= pixels
-            assert near.any() or wanted["score"] < 0.255, f"{record['source']} lacks {wanted}"
+            assert near.any() or wanted["score"] < sure, f"{record['source']} lacks {wanted}"
             if near.any():
                 free[near.argmax()] = False
                 pairs.append((found, int(near.argmax()), wanted))
-        assert (found.confidence[free] < 0.255).all(), f"{record['source']} has extra {found.xyxy[free]}"
+        assert (found.confidence[free] < sure).all(), f"{record['source']} has extra {found.xyxy[free]}"
     assert pairs
     return pairs
 

@@ -15,8 +15,7 @@ from pipeline.build.rewrites import for_runtime_tail
 from pipeline.export.tails import attach_tail
 from pipeline.runtime import trt
 from pipeline.shapes import profile_for
-from tests import seeded
-from tests.support import FLOAT_RECIPES, ROOT, data, photos, reference, share_found
+from tests.support import FLOAT_RECIPES, OTHER_FAMILIES, ROOT, data, photos, reference, share_found
 
 
 def candidates(path):
@@ -47,11 +46,11 @@ def build(api, model, spec, precision):
     return [(layer.type.name, layer.get_output(0).dtype.name) for layer in network]
 
 
-@pytest.mark.parametrize("recipe", FLOAT_RECIPES, ids=" ".join)
+@pytest.mark.parametrize("recipe", FLOAT_RECIPES + OTHER_FAMILIES, ids=" ".join)
 def test_fp16_graphs_build_strongly_typed(exported, api, recipe):
     model, spec = candidates(exported(*recipe))
     spec = usable_tail(spec)
-    assert spec.tail == "runtime"  # this TensorRT has no plugins
+    assert spec.tail == "runtime" or spec.end_to_end  # this TensorRT has no plugins
     assert {dtype for kind, dtype in build(api, model, spec, "fp16") if kind == "CONVOLUTION"} == {"HALF"}
 
 
@@ -60,12 +59,11 @@ def test_fp32_graphs_build_strongly_typed(exported, api):
     assert "HALF" not in {dtype for _, dtype in build(api, model, usable_tail(spec), "fp32")}
 
 
-@pytest.mark.parametrize("name", ["yolov8n.pt", "yolov8n-seg.pt", "yolo11n-pose.pt", "yolov5n.pt", "yolov8n-obb"])
-def test_int8_graphs_build_strongly_typed(exported, api, name, tmp_path):
-    source = name if name.endswith(".pt") else seeded.ultralytics_checkpoint(tmp_path, name)
-    model, spec = candidates(exported(source, "--imgsz", "256x320"))
+@pytest.mark.parametrize("recipe", FLOAT_RECIPES + OTHER_FAMILIES, ids=" ".join)
+def test_int8_graphs_build_strongly_typed(exported, api, recipe):
+    model, spec = candidates(exported(*recipe))
     layers = build(
-        api, quantize(model, spec, Options(data("coco-calib"), "max", 16, 0, guard=False)), usable_tail(spec), "int8"
+        api, quantize(model, spec, Options(data("coco-calib"), "max", 4, 0, guard=False)), usable_tail(spec), "int8"
     )
     assert layers.count(("QUANTIZE", "INT8")) > 50 and ("DEQUANTIZE", "FLOAT") not in layers
 

@@ -12,9 +12,9 @@ from pipeline.build.rewrites.folding import fold_pixels
 from pipeline.graph import OPSET, Ops, gs, to_graph, to_model
 from pipeline.runtime.letterbox import letterbox
 from pipeline.runtime.onnxrt import session
-from tests.support import FLOAT_RECIPES, photos
+from tests.support import FLOAT_RECIPES, OTHER_FAMILIES, photos
 
-RECIPES = [*FLOAT_RECIPES, ["yolo26n_int8.onnx"]]
+RECIPES = [*FLOAT_RECIPES, *OTHER_FAMILIES, ["yolo26n_int8.onnx"]]
 
 
 @pytest.mark.parametrize("rewrite", [for_fp16, for_int8, for_runtime_tail])

@@ -1,5 +1,6 @@
 """Engines of every kind of graph find what ONNX Runtime finds with the same file."""
 
+import numpy as np
 import pytest
 
 from pipeline import Detector
@@ -35,8 +36,8 @@ def test_a_model_with_one_class_on_a_canvas_that_is_not_square(exported, built):
     compare(graph, built(graph), photos(4), 0.7, 0.8)  # random weights amplify FP16's rounding
 
 
-def test_an_end_to_end_head(exported, built, tmp_path):
-    graph = exported(seeded.ultralytics_checkpoint(tmp_path, "yolo26n"))
+def test_an_end_to_end_head(exported, built):
+    graph = exported("yolo26n")
     compare(graph, built(graph), seeded.scenes(), 0.7, 0.8)
 
 
@@ -46,6 +47,17 @@ def test_masks_in_int8(exported, built):
     expected, found = ([result.mask.any(axis=0) for result in side] for side in results)
     pairs = list(zip(expected, found, strict=True))
     assert sum((a & b).sum() for a, b in pairs) > 0.85 * sum((a | b).sum() for a, b in pairs)
+
+
+def test_keypoints_in_int8(exported, built):
+    graph = exported("yolo11n-pose.pt")
+    results = compare(graph, built(graph, "--int8", "--calib", data("coco-calib")), photos(), 0.7, 0.8)
+    gaps = [
+        abs(found.keypoints[..., :2] - points[:, :2]).mean(axis=(1, 2)).min()
+        for expected, found in zip(*results, strict=True)
+        for points in expected.keypoints[expected.confidence > 0.5]
+    ]
+    assert len(gaps) >= 10 and np.median(gaps) < 4
 
 
 def test_candidates_that_run_out_are_reported(exported, built):

@@ -74,8 +74,8 @@ def closest(results, stored):
 
 
 @pytest.mark.parametrize(("layout", "family", "overrides"), LAYOUTS, ids=[row[0] for row in LAYOUTS])
-def test_layouts(exported, tmp_path, layout, family, overrides):
-    checkpoint = seeded.ultralytics_checkpoint(tmp_path, layout, **overrides)
+def test_layouts(exported, checkpoint_of, layout, family, overrides):
+    checkpoint = checkpoint_of(layout, **overrides)
     model = exported(checkpoint)
     compare(model, checkpoint)
     graph, spec = onnxfile.load(model)
@@ -157,8 +157,8 @@ def corner_gap(ours, theirs):
 
 
 @pytest.mark.parametrize("layout", ["yolov8n-obb", "yolo26n-obb"])
-def test_rotated_boxes(exported, tmp_path, layout):
-    checkpoint = seeded.ultralytics_checkpoint(tmp_path, layout)
+def test_rotated_boxes(exported, checkpoint_of, layout):
+    checkpoint = checkpoint_of(layout)
     for found, row, theirs, their_row in compare(exported(checkpoint), checkpoint):
         assert corner_gap(found.corners[row], theirs.obb.xyxyxyxy[their_row].numpy()) < 0.1
 
@@ -178,8 +178,8 @@ def test_keypoints_on_an_engine(exported, built):
 
 
 @pytest.mark.gpu
-def test_rotated_boxes_on_an_engine(exported, built, tmp_path):
-    checkpoint, pictures = seeded.ultralytics_checkpoint(tmp_path, "yolov8n-obb"), seeded.scenes()
+def test_rotated_boxes_on_an_engine(exported, built, checkpoint_of):
+    checkpoint, pictures = checkpoint_of("yolov8n-obb"), seeded.scenes()
     results = detect(built(exported(checkpoint), "--fp32"), pictures)  # random weights amplify FP16's rounding
     hits = [
         (corner_gap(found.corners[found.class_id == class_id], corners) < 2).any()
