@@ -64,6 +64,7 @@ def distribute_convolutions(graph: Graph) -> None:
             total.inputs[0].name = f"{conv.name}.rest"
             for term in terms:
                 total = ops("Add", total, term)
+            total.dtype, total.shape = np.float32, conv.outputs[0].shape  # it may be a part of the next Concat
             replace(conv.outputs[0], total)
 
 

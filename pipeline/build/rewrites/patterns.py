@@ -50,9 +50,10 @@ def joins_channels(node: Node) -> bool:
 
 
 def is_pointwise(node: Node) -> bool:
-    """Whether a node treats all pixels and channels alike, or joins channels."""
+    """Whether a node treats all pixels and channels alike, spreading no channel over others, or joins channels."""
     computed = all(isinstance(tensor, gs.Variable) for tensor in node.inputs) and len(node.outputs) == 1
-    return computed and (node.op in _BY_CHANNEL or joins_channels(node))
+    alike = node.op in _BY_CHANNEL and len(set(map(channels, node.inputs))) == 1
+    return computed and (alike or joins_channels(node))
 
 
 def doubling(tensor: Tensor) -> Node | None:
