@@ -1,6 +1,7 @@
 """Strongly typed builds with TensorRT-RTX, whose parser and builder are TensorRT 11's and need no GPU."""
 
 import logging
+from collections import Counter
 
 import onnx
 import pytest
@@ -62,10 +63,11 @@ def test_fp32_graphs_build_strongly_typed(exported, api):
 @pytest.mark.parametrize("recipe", FLOAT_RECIPES + OTHER_FAMILIES, ids=" ".join)
 def test_int8_graphs_build_strongly_typed(exported, api, recipe):
     model, spec = candidates(exported(*recipe))
-    layers = build(
-        api, quantize(model, spec, Options(data("coco-calib"), "max", 4, 0, guard=False)), usable_tail(spec), "int8"
-    )
-    assert layers.count(("QUANTIZE", "INT8")) > 50 and ("DEQUANTIZE", "FLOAT") not in layers
+    model = quantize(model, spec, Options(data("coco-calib"), "max", 4, 0, guard=False))
+    nodes = Counter(node.op_type for node in model.graph.node)
+    assert nodes["QuantizeLinear"] > nodes["Conv"]  # most convolutions have two: for the input and for the weights
+    layers = build(api, model, usable_tail(spec), "int8")
+    assert layers.count(("QUANTIZE", "INT8")) == nodes["QuantizeLinear"] and ("DEQUANTIZE", "FLOAT") not in layers
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # TensorRT-RTX takes a timing cache, but puts nothing in
