@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 
 from pipeline.cli.arguments import class_list, positive
+from pipeline.runtime.device import wake
+from pipeline.runtime.models import ENGINE_SUFFIXES
 from pipeline.spec import BIT_DEPTHS
 
 
@@ -39,6 +41,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")  # a damaged file gets our message, not OpenCV's as well
+    device = 0 if args.device == "auto" else args.device
+    if args.model and args.model.suffix.lower() in ENGINE_SUFFIXES and isinstance(device, int) and args.ray is None:
+        wake(device)
     from pipeline.cli.detect_job import Job
 
     return Job(args).run()

@@ -15,9 +15,10 @@ from pipeline.media.pictures import Frame
 from pipeline.media.video import is_video
 from pipeline.results import Detections, Failure, Result
 from pipeline.runtime.backend import Backend
-from pipeline.runtime.engine import open_engine, open_gpu
+from pipeline.runtime.device import wake
+from pipeline.runtime.engine import Engine, open_gpu
 from pipeline.runtime.inputs import Fitted, fit, on_gpu
-from pipeline.runtime.models import is_engine
+from pipeline.runtime.models import EngineFile, is_engine
 from pipeline.runtime.recognise import recognise
 from pipeline.runtime.request import Request, thresholds_for, wanted_classes
 from pipeline.spec import BIT_DEPTHS, MAX_CANDIDATES, Spec
@@ -69,12 +70,15 @@ class Detector:
 
         self._backend: Backend | None
         if ordinal is not None:
-            engine = open_engine(path, ordinal)
-            from pipeline.runtime.tensorrt_backend import TensorRTBackend
+            wake(ordinal)
+            file, gpu = EngineFile.read(path), open_gpu(ordinal)
+            from pipeline.runtime.tensorrt_backend import TensorRTBackend, open_codec
 
-            self.spec = recognise(engine)
-            self._request = request_for(self.spec)
-            self._backend = TensorRTBackend(engine, self.spec, self._request, batch, decoder)
+            with ThreadPoolExecutor(1) as aside:  # nvJPEG takes longer to start than an engine to load
+                codec, engine = aside.submit(open_codec, gpu, decoder), Engine(file, gpu)
+                self.spec = recognise(engine)
+                self._request = request_for(self.spec)
+                self._backend = TensorRTBackend(engine, self.spec, self._request, batch, codec)
         else:
             if decoder == "gpu":
                 raise PipelineError(

@@ -19,7 +19,7 @@ from pipeline.media.pictures import DeviceImage
 from pipeline.results import Detections
 from pipeline.runtime import nvjpeg, trt
 from pipeline.runtime.backend import run_by_canvas
-from pipeline.runtime.cuda import Line
+from pipeline.runtime.cuda import Gpu, Line
 from pipeline.runtime.engine import Engine
 from pipeline.runtime.gpu_arrays import GpuArrays
 from pipeline.runtime.inputs import Fitted, fit
@@ -41,7 +41,9 @@ class TensorRTBackend:
     _RUNNERS = 3  # one on the GPU, one next in line, and one whose results are unpacked
     _FILLING = 16  # images that fill the GPU; smaller batches gain from running side by side
 
-    def __init__(self, engine: Engine, spec: Spec, request: Request, batch: int | None, decoder: str) -> None:
+    def __init__(
+        self, engine: Engine, spec: Spec, request: Request, batch: int | None, loading: Future[nvjpeg.Codec | None]
+    ) -> None:
         self.gpu, most = engine.gpu, engine.inputs[INPUT].most[0]
         if batch and batch > most:
             raise PipelineError(f"this engine takes at most {most} images at once. Build it with --batch {batch}.")
@@ -49,7 +51,6 @@ class TensorRTBackend:
         self._fit = partial(fit, canvas=spec.canvas, bit_depth=request.bit_depth)
         self._threads = ThreadPoolExecutor(cores(), "pipeline-decode")
         self._arrays, self._line = GpuArrays(self.gpu), Line(self.gpu)
-        loading = self._threads.submit(_codec, engine, decoder)  # while the first runner is made
         with self.gpu.current():
             self.runners = Rack(partial(Runner, engine, spec, request, self.batch), self._RUNNERS)
             self._codec = codec = loading.result()
@@ -135,10 +136,10 @@ def _may_be_jpeg(item: Any) -> bool:
     return not item[-5:].lower().endswith(_NOT_JPEG) if isinstance(item, str) else isinstance(item, bytes)
 
 
-def _codec(engine: Engine, decoder: str) -> nvjpeg.Codec | None:
+def open_codec(gpu: Gpu, decoder: str) -> nvjpeg.Codec | None:
     backends = {"cpu": (), "auto": (nvjpeg.HARDWARE,), "gpu": (nvjpeg.HARDWARE, nvjpeg.CUDA)}[decoder]
     try:
-        codec = next((c for backend in backends if (c := nvjpeg.Codec(engine.gpu, backend)).available), None)
+        codec = next((c for backend in backends if (c := nvjpeg.Codec(gpu, backend)).available), None)
     except PipelineError as error:
         if decoder == "gpu":
             raise
