@@ -72,6 +72,17 @@ def ultralytics_checkpoint(folder, layout, classes=3, **overrides):
     return path
 
 
+def with_angles(folder, trained):
+    """An OBB checkpoint that finds real objects: a trained YOLOv8n, and a seeded branch for their angles."""
+    model = ultralytics_model("yolov8n-obb", 80)
+    model.load_state_dict(torch.load(trained, weights_only=False)["model"].float().state_dict(), strict=False)
+    with torch.no_grad():
+        for branch in model.model[-1].cv4:
+            branch[-1].weight.mul_(0.2)
+    torch.save({"model": model.half(), "train_args": {"imgsz": 640, "task": "obb"}}, path := folder / "angles.pt")
+    return path
+
+
 class Call:
     """Pickles as a call."""
 

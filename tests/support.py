@@ -67,6 +67,11 @@ def iou(a, b):
     return both / ((a[..., 2:] - a[..., :2]).prod(-1) + (b[..., 2:] - b[..., :2]).prod(-1) - both + 1e-12)
 
 
+def corner_gap(ours, theirs):
+    """How far the corners [...,4,2] of rotated boxes are from those of one other, in whatever order."""
+    return np.linalg.norm(ours[..., None, :] - theirs, axis=-1).min(-2).max(-1)
+
+
 def share_found(results, records, overlap):
     """The share of the reference's detections that have one of their class with at least this IoU."""
     hits = [

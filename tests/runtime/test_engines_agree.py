@@ -6,7 +6,7 @@ import pytest
 from pipeline import Detector
 from pipeline.media.writers import record
 from tests import seeded
-from tests.support import ROOT, data, photos, share_found
+from tests.support import ROOT, corner_gap, data, photos, share_found
 
 pytestmark = pytest.mark.gpu
 SCENES = sorted((ROOT / "samples" / "images").iterdir())
@@ -29,6 +29,11 @@ def test_the_demo_with_either_tail(exported, built, flags):
 def test_aspect_ratio_canvases(exported, built):
     graph = exported("yolov8n.pt", "--aspect")
     compare(graph, built(graph), photos())
+
+
+def test_yolov7_d6_in_fp16(exported, built):
+    graph = exported("yolov7-d6-narrow.pt", "--imgsz", "256x320")
+    compare(graph, built(graph), photos(4), 0.7, 0.8)  # random weights amplify FP16's rounding
 
 
 def test_a_model_with_one_class_on_a_canvas_that_is_not_square(exported, built):
@@ -58,6 +63,17 @@ def test_keypoints_in_int8(exported, built):
         for points in expected.keypoints[expected.confidence > 0.5]
     ]
     assert len(gaps) >= 10 and np.median(gaps) < 4
+
+
+def test_rotated_boxes_in_int8(exported, built, models_folder):
+    graph = exported(seeded.with_angles(models_folder, data("weights", "yolov8n.pt")))
+    results = compare(graph, built(graph, "--int8", "--calib", data("coco-calib")), photos(), 0.7, 0.8)
+    gaps = [
+        corner_gap(found.corners, corners).min()
+        for expected, found in zip(*results, strict=True)
+        for corners in expected.corners[expected.confidence > 0.5]
+    ]
+    assert len(gaps) >= 50 and np.median(gaps) < 4
 
 
 def test_candidates_that_run_out_are_reported(exported, built):

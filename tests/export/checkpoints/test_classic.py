@@ -131,6 +131,12 @@ def test_yolov5_with_one_class_still_multiplies(exported, tmp_path):
 
 
 @pytest.mark.gpu
+def test_yolov5_in_fp16(exported, built):
+    with Detector(built(exported("yolov5n.pt"))) as detector:
+        assert share_found(list(detector.stream(photos())), reference("yolov5n"), 0.9) >= 0.95
+
+
+@pytest.mark.gpu
 def test_yolov5_with_focus_in_int8(exported, built):
     with Detector(built(exported("yolov5s-focus.pt"), "--int8", "--calib", data("coco-calib"))) as detector:
         assert share_found(list(detector.stream(photos())), reference("yolov5s-focus"), 0.7) >= 0.85

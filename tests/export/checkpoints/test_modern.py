@@ -10,7 +10,7 @@ import torch
 from pipeline import Detector, onnxfile
 from pipeline.cli import main
 from tests import seeded
-from tests.support import assert_matches, iou, photos, reference, share_found
+from tests.support import assert_matches, corner_gap, iou, photos, reference, share_found
 
 # Layouts without scales are narrowed, to keep the tests quick.
 LAYOUTS = [
@@ -149,11 +149,6 @@ def test_keypoints_of_seeded_models(exported, tmp_path, layout, shape):
         wanted = np.ones((shape[0], 3))
         wanted[:, : shape[1]] = theirs.keypoints.data[their_row]
         assert (abs(found.keypoints[row] - wanted) <= [0.1, 0.1, 1e-3]).all()
-
-
-def corner_gap(ours, theirs):
-    """How far the corners [...,4,2] of rotated boxes are from those of one other, in whatever order."""
-    return np.linalg.norm(ours[..., None, :] - theirs, axis=-1).min(-2).max(-1)
 
 
 @pytest.mark.parametrize("layout", ["yolov8n-obb", "yolo26n-obb"])
