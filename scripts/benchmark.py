@@ -24,7 +24,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)} (default: all)")
-    add("--weights", type=Path, required=True, help="holds yolov8n, yolov8s, yolov8n-seg and yolo11n-pose as .pt")
+    add(
+        "--weights",
+        type=Path,
+        required=True,
+        help=".pt files: yolov8n, yolov8s, yolov8n-seg, yolo11n-pose, yolov5s-focus",
+    )
     add("--photos", type=Path, required=True, help="COCO JPEGs")
     add("--calib", type=Path, required=True, help="other photos, for INT8")
     add("--labels", type=Path, help="COCO JSON for the photos")

@@ -2,6 +2,8 @@
 
 import re
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
@@ -56,6 +58,16 @@ def through_api(detector: Detector, inputs: Iterable[Any], out: Path, seconds: f
 def through_cli(model: Path, source: Path, out: Path, *flags: object) -> float:
     summary = run("-m", "pipeline", "detect", source, "--model", model, "--out", out, *flags).stderr
     return float(re.findall(r"([\d,.]+) \w+/s after start-up", summary)[0].replace(",", ""))
+
+
+def process_ms(words: list[object]) -> tuple[float, float]:
+    """From the start of a Python process to its first result or line of help, and to its end."""
+    start, command = time.perf_counter(), [sys.executable, *map(str, words)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as job:
+        times = [time.perf_counter() for line in job.stdout or () if b"{" in line or b"usage" in line]
+    if job.returncode or not times:
+        raise RuntimeError(f"{command} gave no result")
+    return 1000 * (times[0] - start), 1000 * (time.perf_counter() - start)
 
 
 @cache

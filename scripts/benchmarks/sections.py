@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
+
 from pipeline import Detector
 from pipeline.measure.bench_timing import milliseconds, repeat, spread
 from pipeline.media import decode
@@ -21,7 +23,9 @@ from scripts.benchmarks.models import Models, run
 
 Section = dict[str, Any]
 _FILL = 256  # results that fill the pipeline, which a short turn would otherwise mostly measure
-_PEER_START = "from ultralytics import YOLO; import sys; YOLO(sys.argv[1], task='detect')(sys.argv[2], verbose=False)"
+_PEER_START = """import sys
+from ultralytics import YOLO
+print({"boxes": YOLO(sys.argv[1], task="detect")(sys.argv[2], verbose=False)[0].boxes.data.tolist()}, flush=True)"""
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,12 @@ class Sections:
         rigs = [c.engine_alone(path, self._coco, self.seconds / 4) for path in self.models.engines(*names)]
         return c.race(self.rounds, **dict(zip(names, rigs, strict=True)))
 
+    def focus(self) -> Section:
+        """The shares of its time that an INT8 engine of YOLOv5 with Focus spends on moving data."""
+        engine = self.models.engine("yolov5s-focus.int8")
+        report = json.loads(run("-m", "pipeline", "bench", "--model", engine, "--layers", "--json").stdout)
+        return {name: report[name] for name in ("images_per_second", "overhead_share")}
+
     def accuracy(self) -> Section:
         """mAP50-95 at conf 0.001, and the number of detections above 0.25."""
         names = [f"yolov8{size}.{kind}" for size in "ns" for kind in ("runtime", "int8-runtime")]
@@ -103,14 +113,17 @@ class Sections:
         return {name: spread(values) for name, values in times.items()}
 
     def startup(self) -> Section:
-        """From the start of a process to its end, for one image."""
+        """From the start of a process to its first output, and to its end, for one image."""
         (ours, peer), photo = self.models.engines("yolov8n.fp16", "yolov8n.peer1"), c.files(self._coco)[0]
         programs: dict[str, list[object]] = {
-            "help_ms": ["-m", "pipeline", "--help"],
-            "ours_ms": ["-m", "pipeline", "detect", photo, "--model", ours],
-            "ultralytics_ms": ["-c", _PEER_START, peer, photo],
+            "help": ["-m", "pipeline", "--help"],
+            "ours": ["-m", "pipeline", "detect", photo, "--model", ours],
+            "ours with --decoder cpu": ["-m", "pipeline", "detect", photo, "--model", ours, "--decoder", "cpu"],
+            "ultralytics": ["-c", _PEER_START, peer, photo],
         }
-        return c.race(self.rounds, **{name: partial(milliseconds, partial(run, *w)) for name, w in programs.items()})
+        runs = [[c.process_ms(words) for words in programs.values()] for _ in range(self.rounds)]
+        medians = zip(programs, np.median(runs, axis=0).tolist(), strict=True)
+        return {name: {"first_result_ms": first, "whole_ms": whole} for name, (first, whole) in medians}
 
     def cpu(self) -> Section:
         """ONNX Runtime on all cores."""
@@ -149,13 +162,23 @@ class Sections:
             "plugin tail": on("yolov8n.fp16", None),
             "runtime tail": on("yolov8n.runtime", None),
             "int8": on("yolov8n.int8", None),
-            "yolov8s": on("yolov8s.runtime", None),
+            "yolov8s": on("yolov8s.runtime", "yolov8s.peer"),
             "aspect": on("yolov8n.aspect", None, both),
         }
 
     def tasks(self) -> Section:
-        """Masks and keypoints."""
-        return {name: self._on_folders(f"{name}.fp16", f"{name}.peer") for name in ("yolov8n-seg", "yolo11n-pose")}
+        """Masks and keypoints, in turns like those of `folder`."""
+        rates, paths = {}, c.files(self._coco)
+        for name in ("yolov8n-seg", "yolo11n-pose"):
+            ours, peer = self.models.engines(f"{name}.fp16", f"{name}.peer")
+            with Detector(ours) as detector:
+                detector.warm_up()
+                rates[name] = c.race(
+                    self.rounds,
+                    ours=partial(c.through_api, detector, paths, self._out, 60),
+                    ultralytics=partial(c.through_ultralytics, peer, self._coco, 2 * self.seconds),
+                )
+        return rates
 
     def extras(self) -> Section:
         """Arrays in place of files, and drawing."""
