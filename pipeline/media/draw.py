@@ -74,11 +74,17 @@ def _skeleton(image: np.ndarray, keypoints: np.ndarray, colour: Colour, pen: int
 
 def _label(image: np.ndarray, ink: np.ndarray, x: int, y: int, colour: Colour) -> None:
     """Above the point if there is room, and always inside the image."""
-    ink = ink[: image.shape[0], : image.shape[1], None]
-    rows, columns = ink.shape[:2]
+    ink = ink[: image.shape[0], : image.shape[1]]
+    rows, columns = ink.shape
     left, top = max(0, min(x, image.shape[1] - columns)), max(0, min(y, image.shape[0]) - rows)
+    image[top : top + rows, left : left + columns] = _shades(colour).take(ink, axis=0)
+
+
+@lru_cache(2048)
+def _shades(colour: Colour) -> np.ndarray:
+    """[256,3]: from a label's colour to that of its text."""
     text = 0 if np.dot(colour, (0.114, 0.587, 0.299)) > 140 else 255
-    image[top : top + rows, left : left + columns] = colour + (text - np.array(colour)) * (ink / 255)
+    return np.linspace(colour, (text,) * 3, 256).astype(np.uint8)
 
 
 @lru_cache(2048)
