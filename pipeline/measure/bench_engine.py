@@ -86,6 +86,8 @@ class Rig:
         for _ in range(runs):
             self.enqueue()
             self.stream.synchronize()
+        if not any(map(any, times.values())):
+            raise PipelineError("TensorRT reports no times for this engine's layers. Leave out --layers.")
         inspector = self.context.native.engine.create_engine_inspector()
         inspector.execution_context = self.context.native  # or dynamic shapes hide the formats
         described = json.loads(inspector.get_engine_information(api.LayerInformationFormat.JSON), strict=False)
