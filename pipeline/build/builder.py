@@ -47,9 +47,14 @@ def prepare(model: onnx.ModelProto, spec: Spec | None, profile: Profile, setting
         model = for_fp16(model)
     if spec and half and spec.tail == "runtime":
         model = for_runtime_tail(model)
-    pinned = half_and_exact(model) if half and not trt.strongly_typed() else None
-    if half and not pinned:
+    pinned = None
+    if half and trt.strongly_typed():
         model = to_half(model)
+    elif half and is_quantized(model):
+        # Without the FP16 flag: among Q/DQ nodes TensorRT 8 drops all pins, and would round the boxes.
+        config.set_flag(api.BuilderFlag.INT8)
+    elif half:
+        pinned = half_and_exact(model)
     if spec:
         model = attach_tail(model, spec, flag_overflow=True)
     parser = api.OnnxParser(network, trt.logger())
@@ -64,7 +69,7 @@ def prepare(model: onnx.ModelProto, spec: Spec | None, profile: Profile, setting
         )
     if pinned:
         narrow, exact = pinned
-        trt.set_precision(network, config, is_quantized(model), narrow if spec else set(), exact)
+        trt.set_precision(network, config, narrow if spec else set(), exact)
     if not half:
         config.clear_flag(api.BuilderFlag.TF32)
 

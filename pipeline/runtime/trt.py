@@ -97,17 +97,14 @@ def new_config(builder: Any) -> Any:
     return config
 
 
-def set_precision(network: Any, config: Any, int8: bool, half: set[str], exact: set[str]) -> None:
+def set_precision(network: Any, config: Any, half: set[str], exact: set[str]) -> None:
     """For a weakly typed build: compute the tensors named in `half` in FP16, and those from `exact` on in FP32.
 
-    Left to choose, TensorRT takes longer to build, and at level 0 it leaves some convolutions in FP32. Among Q/DQ nodes
-    it is left to choose.
+    Left to choose, TensorRT takes longer to build, and at level 0 it leaves some convolutions in FP32.
     """
     trt, exact = api(), set(exact)
     config.set_flag(trt.BuilderFlag.FP16)
     config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
-    if int8:
-        config.set_flag(trt.BuilderFlag.INT8)
     for layer in network:
         inputs = [tensor for i in range(layer.num_inputs) if (tensor := layer.get_input(i)) is not None]
         outputs = [layer.get_output(i) for i in range(layer.num_outputs)]
@@ -121,7 +118,5 @@ def set_precision(network: Any, config: Any, int8: bool, half: set[str], exact: 
             for index, tensor in enumerate(outputs):
                 if tensor.dtype == trt.float32:
                     layer.set_output_type(index, trt.float32)
-        elif (
-            layer.type.name in _HALF_LAYERS and outputs[0].name in half and outputs[0].dtype == trt.float32 and not int8
-        ):
+        elif layer.type.name in _HALF_LAYERS and outputs[0].name in half and outputs[0].dtype == trt.float32:
             layer.precision = trt.float16

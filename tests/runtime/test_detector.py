@@ -49,11 +49,7 @@ def test_an_fp16_engine_with_gpu_decoding_finds_the_reference(exported, built, f
 @pytest.mark.gpu
 @pytest.mark.parametrize("int8", [False, True], ids=["fp16", "int8"])
 @pytest.mark.parametrize("flags", [(), ("--nms", "runtime")], ids=["efficient", "runtime"])
-def test_boxes_are_finer_than_the_half_pixels_of_fp16(exported, built, flags, int8, request):
-    from pipeline.runtime import trt
-
-    if int8 and not trt.strongly_typed():
-        request.applymarker(pytest.mark.xfail(reason="TensorRT 8.6 rounds them to FP16 among Q/DQ nodes", strict=True))
+def test_boxes_are_finer_than_the_half_pixels_of_fp16(exported, built, flags, int8):
     precision = ("--int8", "--calib", data("coco-calib")) if int8 else ()
     with Detector(built(exported("yolov8n.pt", *flags), *precision)) as detector:
         right = np.concatenate([found.xyxy[:, 2] for found in detector.stream(photos()) if found.width == 640])
