@@ -50,7 +50,8 @@ def test_folding_keeps_the_function_of_any_stem(seed, int8):
     graph.outputs = [conv(ops.concat([left, ops("Add", right, conv(right, 4, 4, 1, 2))], axis=1), 7, 6, 2)]
     graph.outputs[0].dtype = np.float32
     fold_pixels(folded := to_graph(model := to_model(graph)), int8)
-    assert sorted(len(node.inputs[1].values) for node in folded.nodes if node.op == "Conv") == [6, 8, 14, 20]
+    widths = sorted(len(node.inputs[1].values) for node in folded.nodes if node.op == "Conv")
+    assert widths == ([5, 6, 8, 14, 32] if int8 else [6, 8, 14, 20])
     feed = {"images": random.normal(size=(2, 3, 24, 40)).astype(np.float32)}
     (wanted,), (found,) = (session(one).run(None, feed) for one in (model, to_model(folded)))
     assert found == pytest.approx(wanted, rel=1e-3, abs=1e-3)

@@ -73,19 +73,26 @@ def moved_inputs(node: Node) -> list[Tensor]:
 def _quantisable(graph: Graph) -> list[Node]:
     """Plain convolutions, but for those that touch the decoding of the head or an attention block.
 
-    A region between convolutions with an output of the graph in it is the decoding.
+    A region between convolutions with an output of the graph in it is the decoding. A convolution that feeds it is
+    quantised all the same if another one makes its input INT8: converting that back is slow, and restores nothing.
     """
     region = between_convolutions(graph)
-    marks = [*graph.outputs, *(node.outputs[0] for node in graph.nodes if node.op in _ATTENTION)]
     # Decoding may also hand over through integers alone: ArgMax gives the classes, TopK the indices.
-    marks += [node.inputs[0] for node in graph.nodes if node.op in ("ArgMax", "TopK", "NonMaxSuppression")]
-    delicate = {region(tensor.name) for tensor in marks}
-    return [
+    ranked = (node.inputs[0] for node in graph.nodes if node.op in ("ArgMax", "TopK", "NonMaxSuppression"))
+    decoding = {region(tensor.name) for tensor in (*graph.outputs, *ranked)}
+    delicate = decoding | {region(node.outputs[0].name) for node in graph.nodes if node.op in _ATTENTION}
+    plain = [
         node
         for node in graph.nodes
         if node.op == "Conv"
         and all(isinstance(tensor, gs.Constant) for tensor in node.inputs[1:])
         and node.inputs[1].dtype == np.float32
         and len(node.inputs[1].shape) == 4
-        and delicate.isdisjoint((region(node.inputs[0].name), region(node.outputs[0].name)))
+        and region(node.inputs[0].name) not in delicate
+    ]
+    rounded = {node.inputs[0].name for node in plain if region(node.outputs[0].name) not in delicate}
+    return [
+        node
+        for node in plain
+        if node.inputs[0].name in rounded and region(node.outputs[0].name) not in delicate - decoding
     ]

@@ -75,8 +75,6 @@ def copy_by_convolution(graph: Graph) -> None:
         if not (concat.outputs[0].outputs and all(map(is_dense, concat.outputs[0].outputs))):
             continue
         for index, part in enumerate(list(concat.inputs)):
-            if producer(part, "SpaceToDepth"):
-                break  # the folded image, which one kernel writes
             shared = any(node.op not in ("Conv", "Concat") for node in part.outputs)
             if shared or producer(part, "Resize") or producer(part, "MaxPool"):
                 concat.inputs[index] = ops("Conv", part, np.eye(part.shape[1])[:, :, None, None], kernel_shape=[1, 1])

@@ -7,11 +7,11 @@ from itertools import product
 
 import numpy as np
 
-from pipeline.build.rewrites.patterns import FAR_BELOW, channels, geometry, is_dense, is_pointwise, set_weights, weights
+from pipeline.build.rewrites.patterns import channels, geometry, is_dense, is_pointwise, set_weights, weights
 from pipeline.graph import Graph, Node, Ops, Tensor, gs
 
 Block = tuple[int, int]
-_WHOLE, _PAIR, _SQUARE, _IMAGE = (1, 1), (1, 2), (2, 2), (4, 4)
+_WHOLE, _PAIR, _SQUARE = (1, 1), (1, 2), (2, 2)
 
 
 def fold_pixels(graph: Graph, int8: bool) -> None:
@@ -28,7 +28,6 @@ def fold_pixels(graph: Graph, int8: bool) -> None:
 
     usual, middle = geometry(first)[0] == [3, 3], _WHOLE
     if int8 and not usual:  # only a 3x3 kernel reads three INT8 channels without their being padded to 32
-        _refold(ops, first, _IMAGE, middle := _SQUARE)
         _fold_image(ops, first)
     elif not int8 and usual and len(first.inputs[1].values) <= 16:
         _refold(ops, first, _WHOLE, middle := _SQUARE)
@@ -42,14 +41,12 @@ def fold_pixels(graph: Graph, int8: bool) -> None:
 
 
 def _fold_image(ops: Ops, conv: Node) -> None:
-    """Give a convolution its image folded, and filled up from 48 to 64 channels."""
-    image, (kernel, bias) = conv.inputs[0], weights(conv)
-    # This changes no value. It makes TensorRT 8 compile the steps below into one kernel.
-    image = ops("Where", ops("Greater", image, FAR_BELOW), image, 0.0)
-    folded = ops("SpaceToDepth", image, blocksize=_IMAGE[0])  # its order is: row, column, channel
-    conv.inputs[0] = ops.concat([folded, ops.slice(folded, 0, 16, axis=1)], axis=1)
-    kernel = kernel[:, np.arange(48).reshape(3, 16).T.ravel()]
-    set_weights(ops, conv, np.pad(kernel, ((0, 0), (0, 16), (0, 0), (0, 0))), bias)
+    """Give a convolution its image folded by 2x2, through a 3x3 convolution that only copies, into 32 channels."""
+    _refold(ops, conv, _SQUARE, _WHOLE)
+    (kernel, bias), copy = weights(conv), np.zeros((32, 3, 3, 3))
+    copy[:12, :, 1:, 1:] = np.eye(12).reshape(12, 3, 2, 2)
+    conv.inputs[0] = ops("Conv", conv.inputs[0], copy, kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1])
+    set_weights(ops, conv, np.pad(kernel, ((0, 0), (0, 20), (0, 0), (0, 0))), bias)
 
 
 def _refold(ops: Ops, conv: Node, source: Block, target: Block) -> None:

@@ -4,7 +4,6 @@ import numpy as np
 
 from pipeline.graph import Node, Ops, Tensor, gs, producer
 
-FAR_BELOW = -6e4  # any pixel or logit, and still finite in FP16
 _BY_CHANNEL = {"Sigmoid", "Mul", "Add", "Relu", "LeakyRelu", "HardSwish"}
 _SAMPLING = {"coordinate_transformation_mode": "half_pixel", "nearest_mode": "round_prefer_floor"}  # the defaults
 _REPEATING = {"asymmetric": ("floor", "round_prefer_floor"), "half_pixel": ("round_prefer_floor", "round_prefer_ceil")}

@@ -1,10 +1,10 @@
 """Choosing many candidates."""
 
-from pipeline.build.rewrites.patterns import FAR_BELOW
 from pipeline.graph import Graph, Ops, replace
 from pipeline.onnxfile import CANDIDATE_COUNT
 
 QUICK = 2048  # beyond this K, TensorRT's TopK takes six times as long
+FAR_BELOW = -6e4  # any logit, and still finite in FP16
 
 
 def rank_in_two_passes(graph: Graph) -> None:

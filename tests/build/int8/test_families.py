@@ -36,7 +36,7 @@ def scales_met(tensor):
         ("yolov8n.pt", ["--aspect"], 6, 0),
         ("yolov8n-seg.pt", [], 10, 0),
         ("yolo11n-pose.pt", [], 9, 3),
-        ("yolov5n.pt", [], 6, 0),
+        ("yolov5n.pt", [], 2, 0),
         ("yolov7-tiny-narrow.pt", [], 3, 0),
         ("yolox_nano.onnx", [], 9, 0),
     ],
