@@ -25,8 +25,9 @@ class AnchorHead(Head):
         score = ops("Sigmoid", ops("Gather", flatten(ops, self.box_maps, 5), 4, axis=2))
         if not self.class_maps:
             return score
-        best = [ops.reduce("ReduceMax", flatten(ops, [level], self.classes), 2) for level in self.class_maps]
-        return ops("Mul", score, ops("Sigmoid", ops.concat(best, axis=1)))
+        # Over all levels at once: level by level, TensorRT 8 takes six times as long in FP32.
+        best = ops.reduce("ReduceMax", flatten(ops, self.class_maps, self.classes), 2)
+        return ops("Mul", score, ops("Sigmoid", best))
 
     def decode(self, ops: Ops, chosen: Chosen) -> Decoded:
         doubled = ops("Mul", ops("Sigmoid", ops.slice(chosen.cells(self.box_maps, 5), 0, 4)), 2.0)
