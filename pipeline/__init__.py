@@ -16,7 +16,8 @@ __all__ = ["Detections", "Detector", "Failure", "ImageError", "PipelineError"]
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # CUDA spreads streams over 8 hardware queues by default, so that decoding would wait in line behind an engine.
-os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+# More than 16 gain nothing, and slow its start.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "16")
 
 # Imported on first use, so that `--help` does not wait for NumPy.
 _HOMES = {"Detections": "results", "Failure": "results", "Detector": "runtime.detector"}
