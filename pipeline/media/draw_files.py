@@ -1,9 +1,10 @@
 """`detect --draw`: a picture for each image and a video for each video."""
 
+import threading
 from collections import deque
 from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from pipeline.media.video.writer import VideoDrawer
 
 _JPEG_SIDE = 65_500
+_SMALL = 1 << 20  # pixels; more than eight threads on such pictures mostly pass the interpreter's lock around
 
 
 class Drawings:
@@ -28,7 +30,7 @@ class Drawings:
 
     def __init__(self, folder: Path, names: dict[str, str], bit_depth: int | None, stride: int) -> None:
         self._folder, self._names, self._bit_depth, self._stride = folder, names, bit_depth, stride
-        self._budget = decode.Budget(MAX_PIXELS)
+        self._budget, self._few = decode.Budget(MAX_PIXELS), threading.Semaphore(8)
         self._videos: dict[str, VideoDrawer] = {}
 
     def draw(self, results: Iterable[Result]) -> Generator[Result, None, None]:
@@ -64,7 +66,8 @@ class Drawings:
         try:
             if max(found.width, found.height) > _JPEG_SIDE and target.suffix.lower() != ".png":
                 raise ImageError(f"JPEG holds at most {_JPEG_SIDE} pixels a side. Convert it to PNG")
-            with self._budget.hold(found.width * found.height):
+            pixels = found.width * found.height
+            with self._few if pixels < _SMALL else nullcontext(), self._budget.hold(pixels):
                 image = decode.decode(decode.read(source), self._bit_depth)
                 if image.shape[:2] != (found.height, found.width):
                     raise ImageError("it changed during the job. Run it again")
