@@ -21,6 +21,7 @@ from pipeline.spec import DETECTIONS, Thresholds
 # A model is named CHECKPOINT.KIND. These kinds are ours, by their flags for `export`.
 OURS = {
     "fp16": [],
+    "single": [],
     "int8": [],
     "runtime": ["--nms", "runtime"],
     "int8-runtime": ["--nms", "runtime"],
@@ -61,8 +62,8 @@ class Models:
         if path.exists():
             return path
         if kind in OURS:
-            int8 = ["--int8", "--calib", self.calib] if "int8" in kind else []
-            run("-m", "pipeline", "build", self.onnx(name), "-o", path, "--opt-level", self.level, *int8)
+            flags = ["--int8", "--calib", self.calib] if "int8" in kind else ["--batch", 1] if kind == "single" else []
+            run("-m", "pipeline", "build", self.onnx(name), "-o", path, "--opt-level", self.level, *flags)
         else:
             run("-m", __name__, "build", self.onnx(name), self.level)
         return path

@@ -99,12 +99,13 @@ class Sections:
 
     def latency(self) -> Section:
         """One array in, boxes on the host."""
-        ours, runtime, peer = self.models.engines("yolov8n.fp16", "yolov8n.runtime", "yolov8n.peer1")
+        *ours, peer = self.models.engines(*(f"yolov8n.{kind}" for kind in ("fp16", "runtime", "single", "peer1")))
         arrays = cycle([decode.decode(decode.read(path)) for path in c.files(self._coco)[:64]])
-        with Detector(ours) as plugin, Detector(runtime) as kernel:
+        with Detector(ours[0]) as plugin, Detector(ours[1]) as kernel, Detector(ours[2]) as single:
             calls: dict[str, Callable[[], object]] = {
                 "ours_ms": lambda: plugin(next(arrays)),
                 "runtime_tail_ms": lambda: kernel(next(arrays)),
+                "batch_1_engine_ms": lambda: single(next(arrays)),
                 "ultralytics_ms": lambda: [r.boxes.data.cpu() for r in c.ultralytics(peer)(next(arrays))],
             }
             times: dict[str, list[float]] = {name: [] for name in calls}
