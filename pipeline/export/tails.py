@@ -42,6 +42,8 @@ def _per_class(ops: Ops, spec: Spec, scores: Tensor, classes: Tensor) -> Tensor:
 
 
 def _plugin(ops: Ops, spec: Spec, boxes: Tensor, scores: Tensor, classes: Tensor) -> list[Tensor]:
+    # The plugin orders equal scores at random, and FP16 logits are often equal. Each rank loses one more last digit.
+    scores = ops("Mul", scores, (1 - np.arange(spec.candidates) * 2.0**-23)[None])
     return ops(
         PLUGIN,
         boxes,
