@@ -131,6 +131,8 @@ def test_a_gpu_without_tensorrt_gets_the_install_command(exported, tmp_path, mon
 
     for module in ("device", "engine"):
         monkeypatch.setattr(f"pipeline.runtime.{module}.gpu_count", lambda: 1)
+    for module in ("cli.detect", "runtime.detector"):
+        monkeypatch.setattr(f"pipeline.{module}.wake", lambda ordinal: None)  # the pretended GPU has no driver
     monkeypatch.setitem(sys.modules, "tensorrt", None)
     monkeypatch.setattr(trt, "api", trt.api.__wrapped__)
     model = exported("yolov8n.pt")
