@@ -51,12 +51,11 @@ def prepare(model: onnx.ModelProto, spec: Spec | None, profile: Profile, setting
     if half and trt.strongly_typed():
         model = to_half(model)
     elif half and is_quantized(model):
-        # Without the FP16 flag: among Q/DQ nodes TensorRT 8 drops all pins, and would round the boxes.
-        config.set_flag(api.BuilderFlag.INT8)
+        trt.allow_int8(config)
     elif half:
         pinned = half_and_exact(model)
     if spec:
-        model = attach_tail(model, spec, flag_overflow=True)
+        model = attach_tail(model, spec, for_engine=True)
     parser = api.OnnxParser(network, trt.logger())
     if not parser.parse(model.SerializeToString()):
         first, nodes = parser.get_error(0), model.graph.node

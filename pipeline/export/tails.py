@@ -1,5 +1,7 @@
 """The end of a graph: from the candidates to `num_dets`, `det_boxes`, `det_scores` and `det_classes`."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 
@@ -10,19 +12,20 @@ from pipeline.spec import Spec
 PLUGIN = "EfficientNMS_TRT"
 
 
-def attach_tail(model: onnx.ModelProto, spec: Spec, flag_overflow: bool = False) -> onnx.ModelProto:
+def attach_tail(model: onnx.ModelProto, spec: Spec, for_engine: bool = False) -> onnx.ModelProto:
     """Append `spec.tail` to a graph that ends at the candidates.
 
-    With `flag_overflow`, the last score is -1 where the candidates ran out before the detections did. That row is
-    padding in just this case, so the flag needs no fifth output, which plain clients would fail to bind.
+    `for_engine` settles ties by rank, and makes the last score -1 where the candidates ran out before the detections
+    did. That row is padding in just this case, so the flag needs no fifth output, which plain clients would not bind.
     """
     if spec.tail == "runtime":
         return model
     graph = gs.import_onnx(model)
     ops, (boxes, scores, classes), limit = Ops(graph), graph.outputs, spec.thresholds.max_det
-    tail = _cut if spec.end_to_end else _plugin if spec.tail == "efficient" else _standard
+    plugin = _plugin_by_rank if for_engine else _plugin
+    tail = _cut if spec.end_to_end else plugin if spec.tail == "efficient" else _standard
     outputs = tail(ops, spec, boxes, scores, classes)
-    if flag_overflow and spec.candidates < spec.anchors:
+    if for_engine and spec.candidates < spec.anchors:
         full = ops("Greater", ops.slice(scores, spec.candidates - 1, spec.candidates), float(spec.thresholds.conf))
         short = ops("Less", outputs[0], np.int32(limit))
         last = (np.arange(limit) == limit - 1).astype(np.float32)
@@ -42,8 +45,6 @@ def _per_class(ops: Ops, spec: Spec, scores: Tensor, classes: Tensor) -> Tensor:
 
 
 def _plugin(ops: Ops, spec: Spec, boxes: Tensor, scores: Tensor, classes: Tensor) -> list[Tensor]:
-    # The plugin orders equal scores at random, and FP16 logits are often equal. Each rank loses one more last digit.
-    scores = ops("Mul", scores, (1 - np.arange(spec.candidates) * 2.0**-23)[None])
     return ops(
         PLUGIN,
         boxes,
@@ -58,6 +59,19 @@ def _plugin(ops: Ops, spec: Spec, boxes: Tensor, scores: Tensor, classes: Tensor
         box_coding=0,
         class_agnostic=int(spec.thresholds.agnostic),  # always set: the plugin's creator keeps the last value
     )
+
+
+def _plugin_by_rank(ops: Ops, spec: Spec, boxes: Tensor, scores: Tensor, classes: Tensor) -> list[Tensor]:
+    """The plugin orders equal scores by chance. So it gets a mark for each rank, which then leads back to the score."""
+    ranks = np.arange(spec.candidates)
+    marks = (np.float16(1024).view(np.int16) + ranks[::-1]).astype(np.int16).view(np.float16)  # all whole numbers
+    rank_of = np.zeros(int(marks[0]) + 1, np.int32)
+    rank_of[marks.astype(int)] = ranks
+    passing = ops.cast(ops("Greater", scores, float(spec.thresholds.conf)), np.float32)
+    any_mark = replace(spec, thresholds=replace(spec.thresholds, conf=0.5))
+    count, boxes, kept, classes = _plugin(ops, any_mark, boxes, ops("Mul", passing, marks[None].astype("f4")), classes)
+    scores = ops("GatherElements", scores, ops("Gather", rank_of, ops.cast(kept, np.int32)), axis=1)
+    return [count, boxes, ops("Min", kept, scores), classes]  # padding has the mark 0
 
 
 def _standard(ops: Ops, spec: Spec, boxes: Tensor, scores: Tensor, classes: Tensor) -> list[Tensor]:

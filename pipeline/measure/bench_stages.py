@@ -78,6 +78,7 @@ def _on_gpu(detector: Detector, backend: Any, files: list[bytes], clock: Clock) 
     canvas, results = detector.spec.canvas, []
 
     def preprocess() -> None:
+        stager.hand_over(runner.stream)
         runner.load(images, placements)
         runner.enqueue_letterbox()
         runner.stream.synchronize()

@@ -87,6 +87,10 @@ class Buffer:
             self.pointer = int(call(driver.cuMemAlloc, max(size, 1)))
         gpu.own(self, driver.cuMemFree, self.pointer)
 
+    def fill(self, stream: "Stream", array: np.ndarray) -> None:
+        """Start to copy a contiguous array in. It must last until the stream has done so."""
+        call(driver.cuMemcpyHtoDAsync, self.pointer, array.ctypes.data, array.nbytes, stream.handle)
+
 
 class Mirror(Buffer):
     """Device memory with a pinned twin, `host`, at `address`. Views of the twin must not outlive this object."""
@@ -160,6 +164,11 @@ class Stream:
         else:
             call(driver.cuEventRecord, self._done, self.handle)
             call(driver.cuEventSynchronize, self._done)
+
+    def wait_for(self, other: "Stream") -> None:
+        """Hold back this stream's next work, but not the host, until `other` has done all that it has now."""
+        call(driver.cuEventRecord, other._done, other.handle)
+        call(driver.cuStreamWaitEvent, self.handle, other._done, 0)
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
         """Record what `enqueue` puts on this stream as a CUDA graph, and return a function that replays it."""

@@ -18,6 +18,7 @@ def gpu_count() -> int:
     return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
 
 
+@cache
 def wake(ordinal: int) -> None:
     """Start making a GPU's primary context, which takes as long as all imports. `Gpu` reports what goes wrong."""
 

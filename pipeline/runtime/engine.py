@@ -1,6 +1,5 @@
 """A loaded engine, and a context to run it in."""
 
-from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -30,11 +29,11 @@ class Port(NamedTuple):
 
 def open_gpu(ordinal: int) -> "Gpu":
     """A GPU on which TensorRT works."""
-    with suppress(PipelineError):  # asking for a GPU waits for the driver, which `wake` may be starting meanwhile
-        trt.api()
-    if not gpu_count():
-        raise PipelineError("there is no NVIDIA GPU here, or no driver for it. On the CPU, use the ONNX file.")
-    trt.api()
+    try:
+        trt.api()  # first, since asking for a GPU waits for the driver, which `wake` may be starting meanwhile
+    finally:
+        if not gpu_count():
+            raise PipelineError("there is no NVIDIA GPU here, or no driver for it. On the CPU, use the ONNX file.")
     from pipeline.runtime.cuda import Gpu
 
     return Gpu(ordinal)

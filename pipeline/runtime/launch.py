@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.media.pictures import DeviceImage
-from pipeline.runtime.cuda import Buffer, Gpu, Kernel, Mirror, Stream, grown
+from pipeline.runtime.cuda import Gpu, Kernel, Mirror, Stream, grown
 from pipeline.runtime.letterbox import Placement
 from pipeline.runtime.request import Request
 from pipeline.spec import Spec
@@ -81,19 +81,18 @@ class ScanCheck:
     """Tells which of the JPEGs that `gpu_header` passed have all of their compressed data."""
 
     def __init__(self, gpu: Gpu, stream: Stream) -> None:
-        self._gpu, self._stream, self._kernel = gpu, stream, Kernel(gpu, "scan", "ppipp")
+        self._gpu, self._stream, self._kernel = gpu, stream, Kernel(gpu, "scan", "ppip")
         self._block: Mirror | None = None
-        self._scratch: Buffer | None = None
 
     def start(self, files: Mirror, spans: np.ndarray) -> None:
         """`spans` [2,N] has the rising offsets of the files in `files`, and their sizes."""
         count, first, end = spans.shape[1], int(spans[0, 0]), int(spans[:, -1].sum())
         self._block, (self._sound, table), *_ = carve(self._gpu, self._block, [((count,), "i4"), ((2, count), "i4")])
-        self._scratch, table[:] = grown(self._gpu, self._scratch, end + 16, Buffer), spans
+        table[:] = spans
         files.upload(self._stream, end - first, first)
         # The two small arrays stay in pinned memory, which kernels can reach.
-        arguments = (files.pointer, table.ctypes.data, count, self._scratch.pointer, self._sound.ctypes.data)
-        self._kernel.launch(self._stream, (count, 1), 1024, *arguments)
+        arguments = (files.pointer, table.ctypes.data, count, self._sound.ctypes.data)
+        self._kernel.launch(self._stream, (count, 1), 512, *arguments)  # the kernel's THREADS
 
     def result(self, spin: bool) -> list[int]:
         self._stream.synchronize(spin)

@@ -58,6 +58,6 @@ def letterbox(image: np.ndarray, canvas: Canvas) -> tuple[np.ndarray, Placement]
 
 def to_source(points: np.ndarray, placements: np.ndarray, clip: bool = True) -> np.ndarray:
     """Canvas points [N,P,2] in source pixels. `placements` [N,8] holds a `Placement` for each row."""
-    source, size, corner = (placements[:, None, i : i + 2].astype(np.float32) for i in (0, 2, 4))
+    source, size, corner, _ = placements.astype(np.float32).reshape(-1, 1, 4, 2).transpose(2, 0, 1, 3)
     moved = (points - corner) * (source / size)
     return np.minimum(np.maximum(moved, 0), source) if clip else moved

@@ -10,7 +10,7 @@ import numpy as np
 from pipeline.media import bulk
 from pipeline.media.jpeg import JpegHeader, gpu_header
 from pipeline.media.pictures import DeviceImage
-from pipeline.runtime.cuda import Buffer, Gpu, Mirror, grown
+from pipeline.runtime.cuda import Buffer, Gpu, Mirror, Stream, grown
 from pipeline.runtime.launch import ScanCheck
 from pipeline.runtime.nvjpeg import BatchDecoder, Codec
 from pipeline.spec import Canvas
@@ -60,6 +60,7 @@ class Stager:
         self._files: Mirror | None = None  # pinned, or nvJPEG would copy each file once more, and wait for that
         self._decoded: Buffer | None = None
         self._uploaded: Mirror | None = None
+        self._uploading = False
 
     def warm_up(self, batch: int, canvas: Canvas) -> None:
         """Decode a batch of noisy JPEGs, so that every buffer is there, and large enough for most photos."""
@@ -113,19 +114,28 @@ class Stager:
             for pointer, pitch, header, whole in zip(pointers, pitches, headers, sound, strict=True)
         ]
 
-    def upload(self, arrays: Sequence[np.ndarray], spin: bool) -> list[DeviceImage]:
-        """HWC BGR arrays."""
-        import cv2  # it copies many arrays in one call, without the interpreter's lock
-
+    def upload(self, arrays: Sequence[np.ndarray]) -> list[DeviceImage]:
+        """Start to copy HWC BGR arrays, which must last until they are used. `hand_over` has to follow."""
         starts = list(accumulate((array.size for array in arrays), initial=0))
         self._uploaded = memory = grown(self._gpu, self._uploaded, starts[-1], Mirror)
-        step = max(1, _OPENCV_ROW // max(array.size for array in arrays))
-        for first in range(0, len(arrays), step):
-            rows = [array.reshape(1, -1) for array in arrays[first : first + step]]
-            cv2.hconcat(rows, memory.host[None, starts[first] : starts[first + len(rows)]])
-        memory.upload(self._stream, starts[-1])
-        self._stream.synchronize(spin)
+        if len(arrays) == 1 and arrays[0].flags.c_contiguous:
+            memory.fill(self._stream, arrays[0])  # the driver overlaps its own copy to pinned memory with the transfer
+        else:
+            import cv2  # it copies many arrays in one call, without the interpreter's lock
+
+            step = max(1, _OPENCV_ROW // max(array.size for array in arrays))
+            for first in range(0, len(arrays), step):
+                rows = [array.reshape(1, -1) for array in arrays[first : first + step]]
+                cv2.hconcat(rows, memory.host[None, starts[first] : starts[first + len(rows)]])
+            memory.upload(self._stream, starts[-1])
+        self._uploading = True
         return [
             DeviceImage(memory.pointer + start + 2, width, height, 3 * width, 3, -1)
             for (height, width, _), start in zip((array.shape for array in arrays), starts, strict=False)
         ]
+
+    def hand_over(self, stream: Stream) -> None:
+        """Make `stream` wait for the last upload."""
+        if self._uploading:
+            stream.wait_for(self._stream)
+            self._uploading = False

@@ -63,6 +63,7 @@ class TensorRTBackend:
     def run(self, items: list[Any], alone: bool) -> list[Detections | ImageError]:
         def infer(images: tuple[DeviceImage, ...], placements: tuple[Placement, ...]) -> list[Detections]:
             with self.runners.lend() as runner:
+                stager.hand_over(runner.stream)
                 return runner.run(images, placements, alone, self._line if len(images) >= self._FILLING else None)
 
         results: dict[int, Detections | ImageError] = {}
@@ -113,7 +114,7 @@ class TensorRTBackend:
             except ImageError as error:
                 errors[number] = ImageError(str(error))  # without its traceback, which holds the batch
         if fitted:
-            images = stager.upload([pixels for pixels, _ in fitted.values()], alone)
+            images = stager.upload([pixels for pixels, _ in fitted.values()])
             ready += [(number, image, at) for (number, (_, at)), image in zip(fitted.items(), images, strict=True)]
         yield ready
 

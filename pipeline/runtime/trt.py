@@ -97,6 +97,11 @@ def new_config(builder: Any) -> Any:
     return config
 
 
+def allow_int8(config: Any) -> None:
+    """For a weakly typed build. Not FP16 too: among Q/DQ nodes TensorRT 8 drops all pins, and would round the boxes."""
+    config.set_flag(api().BuilderFlag.INT8)
+
+
 def set_precision(network: Any, config: Any, half: set[str], exact: set[str]) -> None:
     """For a weakly typed build: compute the tensors named in `half` in FP16, and those from `exact` on in FP32.
 

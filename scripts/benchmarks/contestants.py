@@ -1,7 +1,6 @@
 """Each way of doing the job, as a function that runs it once and returns its rate per second after start-up."""
 
 import re
-import statistics
 import subprocess
 import sys
 import time
@@ -27,10 +26,10 @@ def files(folder: Path) -> list[str]:
     return sorted(map(str, folder.iterdir()))
 
 
-def race(rounds: int, **contestants: Callable[[], float]) -> dict[str, float]:
-    """The median of each, taking turns."""
+def race(rounds: int, **contestants: Callable[[], Any]) -> dict[str, Any]:
+    """The median of each one's figure or figures, taking turns."""
     runs = [{name: contestant() for name, contestant in contestants.items()} for _ in range(rounds)]
-    return {name: statistics.median(one[name] for one in runs) for name in contestants}
+    return {name: np.median([one[name] for one in runs], axis=0).tolist() for name in contestants}
 
 
 def rate(results: Iterable[Any], seconds: float, batch: int = 32) -> float:

@@ -11,8 +11,6 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-import numpy as np
-
 from pipeline import Detector
 from pipeline.measure.bench_timing import milliseconds, repeat, spread
 from pipeline.media import decode
@@ -122,9 +120,8 @@ class Sections:
             "ours with --decoder cpu": ["-m", "pipeline", "detect", photo, "--model", ours, "--decoder", "cpu"],
             "ultralytics": ["-c", _PEER_START, peer, photo],
         }
-        runs = [[c.process_ms(words) for words in programs.values()] for _ in range(self.rounds)]
-        medians = zip(programs, np.median(runs, axis=0).tolist(), strict=True)
-        return {name: {"first_result_ms": first, "whole_ms": whole} for name, (first, whole) in medians}
+        medians = c.race(self.rounds, **{name: partial(c.process_ms, words) for name, words in programs.items()})
+        return {name: {"first_result_ms": first, "whole_ms": whole} for name, (first, whole) in medians.items()}
 
     def cpu(self) -> Section:
         """ONNX Runtime on all cores."""

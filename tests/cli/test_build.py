@@ -13,6 +13,7 @@ import pytest
 
 from pipeline import PipelineError
 from pipeline.cli import discover, main
+from pipeline.runtime import trt
 from pipeline.runtime.device import gpu_count
 from pipeline.shapes import parse_shapes
 from tests.support import ROOT, cli, data, fake_engine
@@ -108,6 +109,23 @@ def test_build_and_bench_take_any_graph_and_a_plugin_library(fragment, tmp_path)
     assert "cannot tell what the outputs" in cli("detect", ROOT / "samples/images", "--model", engine).stderr
 
 
+@pytest.mark.gpu
+def test_bench_says_when_tensorrt_gives_no_layer_times(exported, tmp_path, monkeypatch):
+    if not trt.api().__version__.startswith("8.6"):
+        pytest.skip("is about TensorRT 8.6, which times no layers of an engine with auxiliary streams")
+
+    def with_streams(builder, new_config=trt.new_config):
+        (config := new_config(builder)).max_aux_streams = 3
+        return config
+
+    monkeypatch.setattr(trt, "new_config", with_streams)
+    graph, engine = exported(ROOT / "weights" / "demo.pt"), tmp_path / "streams.engine"
+    assert main(["build", str(graph), "-o", str(engine), "--opt-level", "0"]) == 0
+    done = cli("bench", "--model", engine, "--layers", "--seconds", 0.1)
+    assert done.returncode == 2 and "Leave out --layers" in done.stderr and "Traceback" not in done.stderr
+    assert bench("--model", engine)["images_per_second"] > 0
+
+
 def test_bench_splits_the_way_from_files_to_records(runnable):
     report = bench("--model", runnable("yolov8n.pt"), data("coco-calib"), "--layers")
     assert list(report["stage_ms_per_image"]) == ["read", "decode", "preprocess", "inference", "write"]
@@ -127,8 +145,6 @@ def test_inspect_names_the_extra_that_is_missing(monkeypatch, capsys):
 
 
 def test_a_gpu_without_tensorrt_gets_the_install_command(exported, tmp_path, monkeypatch, capsys):
-    from pipeline.runtime import trt
-
     for module in ("device", "engine"):
         monkeypatch.setattr(f"pipeline.runtime.{module}.gpu_count", lambda: 1)
     for module in ("cli.detect", "runtime.detector"):

@@ -58,6 +58,17 @@ def test_boxes_are_finer_than_the_half_pixels_of_fp16(exported, built, flags, in
 
 
 @pytest.mark.gpu
+def test_tied_scores_do_not_leave_the_boxes_to_chance(exported, built):
+    with Detector(built(exported("yolov8n.pt"))) as detector:
+        first, second = (list(detector.stream(photos(404))) for _ in range(2))
+        alone = list(map(detector, photos(404)))
+    assert any(len(set(found.confidence)) < len(found) for found in first)
+    for expected, *others in zip(first, second, alone, strict=True):
+        for found in others:
+            assert_same(found, expected)
+
+
+@pytest.mark.gpu
 def test_jpegs_decode_on_gpus_without_the_hardware_decoder(exported, built, monkeypatch):
     from pipeline.runtime import nvjpeg
 

@@ -31,13 +31,9 @@ def test_aspect_ratio_canvases(exported, built):
     compare(graph, built(graph), photos())
 
 
-def test_yolov7_d6_in_fp16(exported, built):
-    graph = exported("yolov7-d6-narrow.pt", "--imgsz", "256x320")
-    compare(graph, built(graph), photos(4), 0.7, 0.8)  # random weights amplify FP16's rounding
-
-
-def test_a_model_with_one_class_on_a_canvas_that_is_not_square(exported, built):
-    graph = exported("yolov7-tiny-narrow.pt", "--imgsz", "256x320")
+@pytest.mark.parametrize("name", ["d6", "tiny"], ids=["four levels", "one class"])
+def test_yolov7_on_a_canvas_that_is_not_square(exported, built, name):
+    graph = exported(f"yolov7-{name}-narrow.pt", "--imgsz", "256x320")
     compare(graph, built(graph), photos(4), 0.7, 0.8)  # random weights amplify FP16's rounding
 
 

@@ -59,7 +59,8 @@ def by_kernel(canvas, arrays, describe=None, dtype=np.float32):
     gpu, shape = Gpu(), (len(arrays), 3, canvas.height, canvas.width)
     with gpu.current():
         stream, stager, kernel = gpu.stream(), Stager(gpu, None), Letterbox(gpu, len(arrays))
-        images = stager.upload(arrays, True)
+        images = stager.upload(arrays)
+        stager.hand_over(stream)
         images = list(map(describe, images, range(len(images)))) if describe else images
         placements = [place(canvas, *image.upright_size) for image in images]
         block, (output,), (address,), size = carve(gpu, None, [(shape, dtype)])

@@ -4,13 +4,14 @@
 // One block per file. Each thread decodes a stretch from a guessed state; Huffman codes fall into step by themselves,
 // so starting again from the state in which the stretch before ended settles all of them within a few rounds.
 
-constexpr int THREADS = 1024;
+constexpr int THREADS = 512;
 // Most symbols are found by their first 10 bits. Longer codes mostly start with 6 ones, and are found by the next 10.
 constexpr int QUICK = 1024;
 constexpr unsigned LONG_CODE = 0xFC000000;
 
 struct Table { int limits[17], offsets[17]; const unsigned char* symbols; };  // by code length
-struct State { unsigned bit; int block, coefficient; };  // the block within its MCU
+// `pending` starts with the `count` bits that are read but not decoded. `block` counts within an MCU.
+struct State { unsigned long long pending; int count, block, coefficient; };
 
 __device__ int number(const unsigned char* p) { return p[0] << 8 | p[1]; }
 
@@ -65,18 +66,15 @@ __device__ bool read_header(const unsigned char* file, Header& header) {
     }
 }
 
-// `spans` has the offset of each of the `count` files in `files`, and of its room in `scratch`; then the size of each.
+// `spans` has the offset of each of the `count` files in `files`, then the size of each.
 extern "C" __global__ void __launch_bounds__(THREADS) scan(
-    const unsigned char* __restrict__ files, const int* __restrict__ spans, int count,
-    unsigned char* __restrict__ scratch, int* sound) {
+    const unsigned char* __restrict__ files, const int* __restrict__ spans, int count, int* sound) {
     __shared__ Header header;
     __shared__ unsigned short quick[4][2 * QUICK];
     __shared__ State exits[THREADS];
-    __shared__ int sizes[THREADS], readable, end, total, faults, unsettled[2];
-    const int t = threadIdx.x, threads = blockDim.x, offset = spans[blockIdx.x], size = spans[count + blockIdx.x];
-    const unsigned char* file = files + offset;
-    unsigned char* data = scratch + offset / 4 * 4;  // the header is not copied, which leaves room to spare
-    if (t == 0) readable = read_header(file, header), end = size, sound[blockIdx.x] = total = faults = unsettled[0] = 0;
+    __shared__ int readable, last, total, faults;  // `last` is the thread whose stretch holds the closing marker
+    const int t = threadIdx.x, threads = blockDim.x, offset = spans[blockIdx.x];
+    if (t == 0) readable = read_header(files + offset, header), last = threads, sound[blockIdx.x] = total = faults = 0;
     __syncthreads();
     if (!readable) return;
     for (int i = t; i < 4 * QUICK; i += threads) {
@@ -84,67 +82,57 @@ extern "C" __global__ void __launch_bounds__(THREADS) scan(
         quick[index][bits] = look_up(header.tables[index], index > 1, bits << 22, 10);
         quick[index][QUICK + bits] = look_up(header.tables[index], index > 1, LONG_CODE | bits << 16, 16);
     }
-
-    // Copy the data into big-endian words, without the zeros that follow FF bytes. A marker becomes FFFF, which is no code.
-    const int share = (size - header.start) / threads + 1, first = header.start + t * share;
-    int kept = 0, own_end = size;
-#pragma unroll 8
-    for (int i = first; i < min(first + share, size); ++i) {  // without a break, so that the loads overlap
-        const int byte = file[i];
-        const bool escaped = file[i - 1] == 0xFF;
-        kept += i < own_end && (!escaped || byte);
-        if (escaped && byte && byte / 8 != 0xD0 / 8) own_end = min(own_end, i + 1);
-    }
-    atomicMin(&end, own_end);
-    __syncthreads();
-    sizes[t] = first < end ? kept : 0;
-    __syncthreads();
-    int at = 0, length = 0;
-    for (int i = 0; i < threads; ++i) at += i < t ? sizes[i] : 0, length += sizes[i];
-    const int last = min(first + share, end);
-#pragma unroll 8
-    for (int i = first; i < last; ++i)
-        if (file[i - 1] != 0xFF || file[i]) data[at++ ^ 3] = file[i - 1] == 0xFF ? 0xFF : file[i];
     __syncthreads();
 
-    const unsigned* words = reinterpret_cast<const unsigned*>(data);
-    const unsigned stretch = 8 * max(length / threads + 1, 64), stop = min((t + 1) * stretch, 8u * length);
-    const bool idle = t * stretch >= stop;
-    State entry = {t * stretch, 0, 0};
-    const int choices = header.choices, per_mcu = header.per_mcu;
+    const unsigned* words = reinterpret_cast<const unsigned*>(files);
+    const int start = offset + header.start, end = offset + spans[count + blockIdx.x];
+    const int stretch = max((end - start) / 4 / threads + 2, 16), first = start / 4 + t * stretch;
+    const int stop = min(first + stretch, (end + 3) / 4), choices = header.choices, per_mcu = header.per_mcu;
+    State entry = {};
     int blocks = 0, wrong = 0;
-    for (int round = 0, stale = !idle;; ++round) {
+    for (bool stale = first < stop; __syncthreads_or(stale);) {
         if (stale) {
             State s = entry;
-            unsigned word = s.bit / 32, high = words[word], low = words[word + 1], ahead = words[word + 2];
-            for (blocks = wrong = 0; s.bit < stop;) {
-                if (s.bit / 32 != word) high = low, low = ahead, ahead = words[++word + 2];
-                const unsigned bits = __funnelshift_l(low, high, s.bit);
-                if (bits >= 0xFFFF0000) {
-                    wrong |= s.block | s.coefficient;
-                    s = {(s.bit + 7) / 8 * 8 + 16, 0, 0};
-                    continue;
+            bool escaped = t && files[4 * first - 1] == 0xFF, closed = false;
+            unsigned ahead = words[first];
+            blocks = wrong = 0;
+            // All threads of a warp take in a word at the same time, so none waits for another's load.
+            for (int at = first; at < stop && !closed; ++at) {
+                const unsigned word = ahead;
+                ahead = words[min(at + 1, stop - 1)];
+#pragma unroll
+                for (int i = 0; i < 4; ++i) {  // The zero after an FF byte is dropped. A marker becomes FFFF, which is no code.
+                    const unsigned long long byte = word >> 8 * i & 0xFF;
+                    if (closed || 4 * at + i < start || 4 * at + i >= end) continue;
+                    if (!escaped || byte) s.pending |= (escaped ? 0xFF : byte) << (56 - s.count), s.count += 8;
+                    closed = escaped && byte && byte / 8 != 0xD0 / 8;
+                    escaped = byte == 0xFF;
                 }
-                const int index = s.coefficient ? 2 + (choices >> (8 + s.block) & 1) : choices >> s.block & 1;
-                int step = quick[index][bits >= LONG_CODE ? QUICK + (bits >> 16) % QUICK : bits >> 22];
-                if (!step && !(step = look_up(header.tables[index], index > 1, bits, 16))) wrong = step = 1;
-                s.bit += step % 256, s.coefficient += step / 256;
-                if (s.coefficient > 63) ++blocks, s.coefficient = 0, s.block = s.block + 1 == per_mcu ? 0 : s.block + 1;
+                for (const int least = closed ? 1 : 32; s.count >= least;) {
+                    const unsigned bits = s.pending >> 32;
+                    int step = 16 + s.count % 8;
+                    if (bits >= 0xFFFF0000) {
+                        wrong |= s.block | s.coefficient, s.block = s.coefficient = 0;
+                    } else {
+                        const int index = s.coefficient ? 2 + (choices >> (8 + s.block) & 1) : choices >> s.block & 1;
+                        step = quick[index][bits >= LONG_CODE ? QUICK + (bits >> 16) % QUICK : bits >> 22];
+                        if (!step && !(step = look_up(header.tables[index], index > 1, bits, 16))) wrong = step = 1;
+                    }
+                    s.pending <<= step % 256, s.count -= step % 256, s.coefficient += step / 256;
+                    if (s.coefficient > 63) ++blocks, s.coefficient = 0, s.block = s.block + 1 == per_mcu ? 0 : s.block + 1;
+                }
             }
+            // The last step must be the closing marker, not a code that ran into it.
+            if (closed) wrong |= s.count | s.block | s.coefficient, atomicMin(&last, t);
             exits[t] = s;
         }
         __syncthreads();
-        const State before = t && !idle ? exits[t - 1] : entry;
-        stale = before.bit != entry.bit || before.block != entry.block || before.coefficient != entry.coefficient;
+        const State before = t && t <= last && first < stop ? exits[t - 1] : entry;
+        stale = before.pending != entry.pending || before.count != entry.count || before.block != entry.block ||
+                before.coefficient != entry.coefficient;
         entry = before;
-        if (stale) unsettled[round % 2] = 1;
-        if (t == 0) unsettled[1 - round % 2] = 0;
-        __syncthreads();
-        if (!unsettled[round % 2]) break;
     }
-    // The last step must be the end marker, not a code that ran into it.
-    if (!idle && stop == 8u * length) wrong |= exits[t].bit != stop || exits[t].block || exits[t].coefficient;
-    atomicAdd(&total, blocks), atomicOr(&faults, wrong);
+    if (t <= last) atomicAdd(&total, blocks), atomicOr(&faults, wrong);
     __syncthreads();
-    if (t == 0) sound[blockIdx.x] = !faults && total == header.blocks;
+    if (t == 0) sound[blockIdx.x] = last < threads && !faults && total == header.blocks;
 }
