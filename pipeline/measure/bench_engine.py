@@ -83,11 +83,11 @@ class Rig:
                 times[name].append(ms)
 
         self.context.native.profiler = self._profiler = Profiler()
+        self.context.native.enqueue_emits_profile = False  # with auxiliary streams, 8.6 reports only when asked
         for _ in range(runs):
             self.enqueue()
             self.stream.synchronize()
-        if not any(map(any, times.values())):
-            raise PipelineError("TensorRT reports no times for this engine's layers. Leave out --layers.")
+            self.context.native.report_to_profiler()
         inspector = self.context.native.engine.create_engine_inspector()
         inspector.execution_context = self.context.native  # or dynamic shapes hide the formats
         described = json.loads(inspector.get_engine_information(api.LayerInformationFormat.JSON), strict=False)

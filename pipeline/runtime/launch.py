@@ -92,7 +92,8 @@ class ScanCheck:
         files.upload(self._stream, end - first, first)
         # The two small arrays stay in pinned memory, which kernels can reach.
         arguments = (files.pointer, table.ctypes.data, count, self._sound.ctypes.data)
-        self._kernel.launch(self._stream, (count, 1), 512, *arguments)  # the kernel's THREADS
+        threads = 128 if count >= 16 else 512  # more are done sooner; fewer slow the engine beside them less
+        self._kernel.launch(self._stream, (count, 1), threads, *arguments)
 
     def result(self, spin: bool) -> list[int]:
         self._stream.synchronize(spin)

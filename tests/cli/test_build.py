@@ -15,6 +15,7 @@ from pipeline import PipelineError
 from pipeline.cli import discover, main
 from pipeline.runtime import trt
 from pipeline.runtime.device import gpu_count
+from pipeline.runtime.engine import open_engine
 from pipeline.shapes import parse_shapes
 from tests.support import ROOT, cli, data, fake_engine
 
@@ -110,10 +111,7 @@ def test_build_and_bench_take_any_graph_and_a_plugin_library(fragment, tmp_path)
 
 
 @pytest.mark.gpu
-def test_bench_says_when_tensorrt_gives_no_layer_times(exported, tmp_path, monkeypatch):
-    if not trt.api().__version__.startswith("8.6"):
-        pytest.skip("is about TensorRT 8.6, which times no layers of an engine with auxiliary streams")
-
+def test_bench_times_the_layers_of_an_engine_with_auxiliary_streams(exported, tmp_path, monkeypatch):
     def with_streams(builder, new_config=trt.new_config):
         (config := new_config(builder)).max_aux_streams = 3
         return config
@@ -121,9 +119,9 @@ def test_bench_says_when_tensorrt_gives_no_layer_times(exported, tmp_path, monke
     monkeypatch.setattr(trt, "new_config", with_streams)
     graph, engine = exported(ROOT / "weights" / "demo.pt"), tmp_path / "streams.engine"
     assert main(["build", str(graph), "-o", str(engine), "--opt-level", "0"]) == 0
-    done = cli("bench", "--model", engine, "--layers", "--seconds", 0.1)
-    assert done.returncode == 2 and "Leave out --layers" in done.stderr and "Traceback" not in done.stderr
-    assert bench("--model", engine)["images_per_second"] > 0
+    assert open_engine(engine, 0).take().num_aux_streams > 0
+    layers = bench("--model", engine, "--layers")["layers"]
+    assert sum(layer["ms"] > 0 and "Convolution" in layer["type"] for layer in layers) > 5
 
 
 def test_bench_splits_the_way_from_files_to_records(runnable):
