@@ -15,6 +15,7 @@ from pipeline.errors import ImageError, PipelineError
 from pipeline.files import cores
 from pipeline.results import Detections
 from pipeline.runtime.backend import run_by_canvas
+from pipeline.runtime.cropping import crop_branches
 from pipeline.runtime.finish import finish
 from pipeline.runtime.inputs import fit
 from pipeline.runtime.letterbox import Placement, lay
@@ -48,7 +49,8 @@ class OnnxBackend:
     def __init__(self, model: onnx.ModelProto, spec: Spec, request: Request, batch: int | None) -> None:
         if batch and spec.fixed_batch and batch > spec.fixed_batch:
             raise PipelineError(f"this model takes at most {spec.fixed_batch} images at once, not {batch}")
-        self._model, self._spec, self._request = onnxfile.detach_tail(model, spec), spec, request
+        self._spec, self._request = spec, request
+        self._model = crop_branches(onnxfile.detach_tail(model, spec), request.thresholds.conf)
         self.batch = batch or spec.fixed_batch or 1
         # An image for each core is faster than all cores on each image, if there are images enough.
         self.workers = min(cores(), 16)
