@@ -89,7 +89,7 @@ def build_plan(
     def work() -> bytes:
         with gpu.current() if gpu else nullcontext():
             builder, (network, _parser), config = prepare(model, spec, profile, settings)
-            # Level 0 times nothing, and its empty cache would only spoil a full one.
+            # Level 0 keeps no timings, and its empty cache would only spoil a full one.
             path = settings.timing_cache if settings.opt_level else None
             if path:
                 cache = config.create_timing_cache(path.read_bytes() if path.exists() else b"")
