@@ -223,4 +223,5 @@ def test_inference_imports_neither_torch_nor_export_nor_build(runnable):
     words = [sys.executable, "-c", program, runnable("yolov8n.pt"), photos()[0]]
     loaded = set(subprocess.run(words, cwd=ROOT, capture_output=True, text=True, check=True).stdout.split())
     assert "pipeline.runtime.finish" in loaded
-    assert not loaded & {"torch", "onnx_graphsurgeon", "pipeline.export", "pipeline.build"}
+    assert not loaded & {"torch", "pipeline.export", "pipeline.build"}
+    assert "onnx_graphsurgeon" not in loaded or words[3].suffix == ".onnx"  # the CPU back end crops its graph
