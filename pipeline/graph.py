@@ -95,6 +95,13 @@ def replace(old: Tensor, new: Tensor) -> None:
         node.inputs = [new if tensor is old else tensor for tensor in node.inputs]
 
 
+def geometry(conv: Node) -> tuple[list[int], list[int], list[int], list[int]]:
+    """A 2D convolution's kernel, strides, pads and dilations."""
+    defaults = {"strides": [1, 1], "pads": [0, 0, 0, 0], "dilations": [1, 1]}
+    strides, pads, dilations = (list(conv.attrs.get(name, value)) for name, value in defaults.items())
+    return list(conv.inputs[1].shape[2:]), strides, pads, dilations
+
+
 def activated_convolution(tensor: Tensor) -> Node | None:
     """The convolution that gives `tensor`, directly or through SiLU or a one-node activation."""
     node = producer(tensor)

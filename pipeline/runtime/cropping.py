@@ -7,7 +7,7 @@ before; the others, which nothing uses, do not.
 import numpy as np
 import onnx
 
-from pipeline.graph import Node, Ops, Tensor, activated_convolution, gs, producer, to_graph, to_model
+from pipeline.graph import Node, Ops, Tensor, activated_convolution, geometry, gs, producer, to_graph, to_model
 
 
 def crop_branches(model: onnx.ModelProto, conf: float) -> onnx.ModelProto:
@@ -33,7 +33,7 @@ def crop_branches(model: onnx.ModelProto, conf: float) -> onnx.ModelProto:
 
 def _crop(ops: Ops, nodes: list[Node], size: Tensor, cells: Tensor) -> None:
     """Run `nodes` around `cells`, which count row by row in a map of `size`, and fill the rest with zeros."""
-    margin, width = sum(max(node.attrs.get("pads", [0])) for node in nodes), ops.slice(size, 1, 2)
+    margin, width = sum(max(geometry(node)[2]) for node in nodes), ops.slice(size, 1, 2)
     places = ops("Reshape", ops.concat([ops("Div", cells, width), ops("Mod", cells, width)]), [2, -1])
     # The added column keeps the rectangle from being empty.
     last = ops.reduce("ReduceMax", ops.concat([places, np.zeros((2, 1), np.int64)]), 1)
@@ -74,8 +74,8 @@ def _feeds_only(node: Node, target: Node) -> bool:
 def _keeps_size(node: Node) -> bool:
     if node.attrs.get("auto_pad", "NOTSET") != "NOTSET" or node.inputs[1].shape is None:
         return False
-    steps = {*node.attrs.get("strides", [1]), *node.attrs.get("dilations", [1])}
-    return steps == {1} and [2 * pad + 1 for pad in node.attrs.get("pads", [0] * 4)] == [*node.inputs[1].shape[2:]] * 2
+    size, strides, pads, dilations = geometry(node)
+    return strides == dilations == [1, 1] and [2 * pad + 1 for pad in pads] == size * 2
 
 
 def _upstream(tensor: Tensor, *kinds: str) -> Node | None:

@@ -8,13 +8,12 @@ import numpy as np
 from pipeline.build.rewrites.patterns import (
     channels,
     doubling,
-    geometry,
     is_dense,
     joins_channels,
     set_weights,
     weights,
 )
-from pipeline.graph import Graph, Node, Ops, Tensor, producer, replace
+from pipeline.graph import Graph, Node, Ops, Tensor, geometry, producer, replace
 
 
 def fold_residuals(graph: Graph) -> None:

@@ -7,8 +7,8 @@ from itertools import product
 
 import numpy as np
 
-from pipeline.build.rewrites.patterns import channels, geometry, is_dense, is_pointwise, set_weights, weights
-from pipeline.graph import Graph, Node, Ops, Tensor, gs
+from pipeline.build.rewrites.patterns import channels, is_dense, is_pointwise, set_weights, weights
+from pipeline.graph import Graph, Node, Ops, Tensor, geometry, gs
 
 Block = tuple[int, int]
 _WHOLE, _PAIR, _SQUARE = (1, 1), (1, 2), (2, 2)

@@ -20,13 +20,6 @@ def is_dense(node: Node) -> bool:
     )
 
 
-def geometry(conv: Node) -> tuple[list[int], list[int], list[int], list[int]]:
-    """Kernel, strides, pads and dilations."""
-    defaults = {"strides": [1, 1], "pads": [0, 0, 0, 0], "dilations": [1, 1]}
-    strides, pads, dilations = (list(conv.attrs.get(name, value)) for name, value in defaults.items())
-    return list(conv.inputs[1].shape[2:]), strides, pads, dilations
-
-
 def weights(conv: Node) -> tuple[np.ndarray, np.ndarray]:
     """A copy of the kernel, and the bias."""
     kernel, *bias = (tensor.values for tensor in conv.inputs[1:])
