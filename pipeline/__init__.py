@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from pipeline.errors import ImageError, PipelineError
 
 if TYPE_CHECKING:
+    from pipeline.detector import Detector
     from pipeline.results import Detections, Failure
-    from pipeline.runtime.detector import Detector
 
 __all__ = ["Detections", "Detector", "Failure", "ImageError", "PipelineError"]
 
@@ -20,7 +20,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "16")
 
 # Imported on first use, so that `--help` does not wait for NumPy.
-_HOMES = {"Detections": "results", "Failure": "results", "Detector": "runtime.detector"}
+_HOMES = {"Detections": "results", "Failure": "results", "Detector": "detector"}
 
 
 def __getattr__(name: str) -> Any:

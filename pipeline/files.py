@@ -51,8 +51,3 @@ def refuse_lfs_pointer(path: Path) -> None:
 def cache_dir() -> Path:
     """Where things that only save time are kept. Deleting it is always safe."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "yolo-tensorrt-pipeline"
-
-
-def cores() -> int:
-    """The processors that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -21,9 +21,9 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
 
 from pipeline.export.checkpoints import classic
-from pipeline.export.checkpoints.classic_layers import C3, SPPF, Concat, Conv, Detect, Model
+from pipeline.export.checkpoints.classic.layers import C3, SPPF, Concat, Conv, Detect, Model
 from pipeline.files import sha256, write_atomic
-from pipeline.runtime.letterbox import letterbox
+from pipeline.geometry import letterbox
 from pipeline.spec import Canvas
 
 ROOT = Path(__file__).resolve().parents[1]

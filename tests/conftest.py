@@ -19,7 +19,7 @@ loggers = {}  # TensorRT keeps the first logger that it is given for good
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
-        from pipeline.runtime.device import gpu_count
+        from pipeline.gpu.device import gpu_count
 
         if not gpu_count():
             pytest.skip("needs an NVIDIA GPU")
@@ -99,7 +99,7 @@ def ultralytics_onnx(models_folder):
 @pytest.fixture
 def use_tensorrt(monkeypatch):
     """use_tensorrt("tensorrt_rtx"): put one of NVIDIA's other builds of TensorRT in its place."""
-    from pipeline.runtime import trt
+    from pipeline.gpu import trt
 
     def use(name):
         module = pytest.importorskip(name)

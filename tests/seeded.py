@@ -9,7 +9,7 @@ from torch import nn
 
 from pipeline.export.check import probe_pictures
 from pipeline.export.checkpoints import classic, modern
-from pipeline.export.checkpoints import classic_layers as layers
+from pipeline.export.checkpoints.classic import layers
 
 SIZE = 128  # what the checkpoints say they were trained at
 

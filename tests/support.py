@@ -115,8 +115,8 @@ def assert_same(found, expected, pixels=0.1):
 def fake_engine(path, onnx_file, **fields):
     """Four bytes and a true sidecar, for what happens before TensorRT is asked."""
     from pipeline import spec as specs
+    from pipeline.backends import describe
     from pipeline.files import sha256
-    from pipeline.runtime.models import describe
 
     path.write_bytes(b"plan")
     origin = specs.Origin(onnx_file.name, sha256(onnx_file))

@@ -5,9 +5,9 @@ import numpy as np
 from PIL import Image
 
 from pipeline import demo
+from pipeline.backends import describe
 from pipeline.cli import main
 from pipeline.files import sha256
-from pipeline.runtime.models import describe
 from pipeline.spec import Canvas
 from tests.support import ROOT, cli
 

@@ -16,7 +16,7 @@ from PIL import Image
 
 from pipeline.cli import main
 from pipeline.export.checkpoints import download
-from pipeline.runtime.device import gpu_count
+from pipeline.gpu.device import gpu_count
 from tests.support import ROOT, cli, photos
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -99,7 +99,7 @@ def write_foreign_models():
 
 
 def write_inputs(images):
-    from tests.media.video import clips
+    from tests.video import clips
 
     shutil.copytree(ROOT / "samples", "samples")
     Path("images").mkdir()
@@ -211,7 +211,7 @@ def test_records_have_the_fields_that_detect_writes(text):
 @pytest.mark.usefixtures("folder")
 @each("yaml")
 def test_datasets_are_read(text):
-    from pipeline.measure.evaluate import read_dataset
+    from pipeline.evaluation.evaluate import read_dataset
 
     shutil.copytree("photos", "images/val")
     Path("images/val/street.txt").write_text("1 0.5 0.5 0.2 0.2")

@@ -35,7 +35,7 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel):
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     files = (file for file in (ROOT / "pipeline").rglob("*.*") if "__pycache__" not in file.parts)
     assert packed == {file.relative_to(ROOT).as_posix() for file in files}
-    assert {"pipeline/py.typed", "pipeline/runtime/kernels/letterbox.cu"} <= packed
+    assert {"pipeline/py.typed", "pipeline/gpu/kernels/letterbox.cu"} <= packed
 
 
 def test_the_console_script_runs_outside_the_checkout(wheel, exported, tmp_path):

@@ -14,14 +14,14 @@ import onnx
 from pipeline.build.precision import half_and_exact, is_quantized, to_half
 from pipeline.build.rewrites import for_fp16, for_runtime_tail
 from pipeline.errors import PipelineError
-from pipeline.export.tails import attach_tail
 from pipeline.files import write_atomic
-from pipeline.runtime import trt
-from pipeline.shapes import Profile
+from pipeline.gpu import trt
+from pipeline.graph.shapes import Profile
+from pipeline.graph.tails import attach_tail
 from pipeline.spec import Precision, Spec
 
 if TYPE_CHECKING:
-    from pipeline.runtime.cuda import Gpu
+    from pipeline.gpu.cuda import Gpu
 
 log = logging.getLogger("pipeline")
 HEARTBEAT_SECONDS = 15

@@ -12,14 +12,14 @@ import onnx
 
 from pipeline import spec as specs
 from pipeline.build.builder import Settings, build_plan
-from pipeline.export.tails import PLUGIN
 from pipeline.files import atomic, cache_dir, write_atomic
-from pipeline.runtime import trt
-from pipeline.shapes import Profile
+from pipeline.gpu import trt
+from pipeline.graph.shapes import Profile
+from pipeline.graph.tails import PLUGIN
 from pipeline.spec import Origin, Sidecar, Spec
 
 if TYPE_CHECKING:
-    from pipeline.runtime.cuda import Gpu
+    from pipeline.gpu.cuda import Gpu
 
 log = logging.getLogger("pipeline")
 

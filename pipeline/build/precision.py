@@ -7,7 +7,7 @@ by half a pixel.
 import numpy as np
 import onnx
 
-from pipeline.graph import (
+from pipeline.graph.ops import (
     CONVOLUTIONS,
     QUANTIZING,
     Graph,

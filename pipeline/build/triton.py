@@ -7,11 +7,11 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from pipeline import onnxfile
 from pipeline import spec as specs
 from pipeline.errors import PipelineError
 from pipeline.files import write_atomic
-from pipeline.runtime.models import EngineFile, is_engine, read_sidecar
+from pipeline.graph import onnxfile
+from pipeline.models.files import EngineFile, is_engine, read_sidecar
 from pipeline.spec import Spec
 
 log = logging.getLogger("pipeline")
@@ -50,7 +50,7 @@ def write_repository(model_path: Path, directory: Path) -> Path:
 
 def _without_plugin(path: Path) -> tuple[bytes, Spec]:
     """ONNX Runtime has no EfficientNMS_TRT. The standard tail has the same outputs."""
-    from pipeline.export.tails import attach_tail
+    from pipeline.graph.tails import attach_tail
 
     model, spec = onnxfile.load_detector(path)
     if spec.tail == "efficient":

@@ -25,11 +25,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import numpy as np
 
-    from pipeline.cli.discover import fp16_twin, model_for
-    from pipeline.media import decode, sources
-    from pipeline.runtime.detector import Detector, gpu_for
-    from pipeline.runtime.letterbox import lay, place
-    from pipeline.shapes import parse_shapes
+    from pipeline import sources
+    from pipeline.detector import Detector, gpu_for
+    from pipeline.geometry import lay, place
+    from pipeline.graph.shapes import parse_shapes
+    from pipeline.images import decode
+    from pipeline.models.discover import fp16_twin, model_for
 
     model, shapes = model_for("detect", args.model, args.device), parse_shapes(args.shapes)
     ordinal = gpu_for(model, args.device)
@@ -40,8 +41,8 @@ def run(args: argparse.Namespace) -> int:
     if args.plugin and ordinal is None:
         raise PipelineError("--plugin is for engines; ONNX Runtime loads no TensorRT plugins")
     if ordinal is not None:
-        from pipeline.runtime import trt
-        from pipeline.runtime.engine import open_gpu
+        from pipeline.backends.tensorrt.engine import open_gpu
+        from pipeline.gpu import trt
 
         open_gpu(ordinal)
         trt.load_plugins(args.plugin)
@@ -50,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
     if args.source:
         from dataclasses import replace
 
-        from pipeline.measure.bench_stages import bench_stages, first_images
+        from pipeline.bench.stages import bench_stages, first_images
 
         paths = [entry for entry in sources.find([args.source], videos=False).inputs if isinstance(entry, str)]
         with Detector(model, device=args.device, batch=args.batch) as detector:
@@ -60,11 +61,11 @@ def run(args: argparse.Namespace) -> int:
         images = np.stack([lay(p, place(canvas, p.shape[1], p.shape[0]), canvas.pad) for p in photos])
 
     if ordinal is None:
-        from pipeline.measure.bench_onnx import bench_onnx
+        from pipeline.bench.graph import bench_onnx
 
         report = bench_onnx(model, args.batch, shapes, images, args.seconds, args.layers)
     else:
-        from pipeline.measure.bench_engine import bench_engine
+        from pipeline.bench.engine import bench_engine
 
         usual = {name: shape for name, (_, shape, _) in shapes.items()}
         report = bench_engine(model, ordinal, args.batch, usual, images, args.seconds, args.layers)

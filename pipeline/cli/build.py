@@ -31,18 +31,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from pipeline import onnxfile
+    from pipeline.backends.tensorrt.engine import open_gpu
     from pipeline.build.builder import Settings
     from pipeline.build.engine_file import build_engine
     from pipeline.build.precision import is_quantized
-    from pipeline.cli.discover import model_for
-    from pipeline.export.tails import attach_tail
     from pipeline.files import sha256
-    from pipeline.runtime import trt
-    from pipeline.runtime.device import gpu_count
-    from pipeline.runtime.engine import open_gpu
-    from pipeline.runtime.models import ENGINE_SUFFIXES, is_engine
-    from pipeline.shapes import parse_shapes, profile_for
+    from pipeline.gpu import trt
+    from pipeline.gpu.device import gpu_count
+    from pipeline.graph import onnxfile
+    from pipeline.graph.shapes import parse_shapes, profile_for
+    from pipeline.graph.tails import attach_tail
+    from pipeline.models.discover import model_for
+    from pipeline.models.files import ENGINE_SUFFIXES, is_engine
     from pipeline.spec import Origin, Precision
 
     source = model_for("build", args.model)

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 
 from pipeline.cli.arguments import class_list, positive
-from pipeline.runtime.device import wake
-from pipeline.runtime.models import ENGINE_SUFFIXES
+from pipeline.gpu.device import wake
+from pipeline.models.files import ENGINE_SUFFIXES
 from pipeline.spec import BIT_DEPTHS
 
 
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     device = 0 if args.device == "auto" else args.device
     if args.model and args.model.suffix.lower() in ENGINE_SUFFIXES and isinstance(device, int) and args.ray is None:
         wake(device)
-    from pipeline.cli.detect_job import Job
+    from pipeline.job.job import Job
 
     return Job(args).run()
 

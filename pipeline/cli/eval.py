@@ -34,10 +34,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from pipeline.cli.discover import model_for
-    from pipeline.measure import report
-    from pipeline.measure.dataset import choose_categories
-    from pipeline.measure.evaluate import Trial, read_dataset
+    from pipeline.evaluation import report
+    from pipeline.evaluation.dataset import choose_categories
+    from pipeline.evaluation.evaluate import Trial, read_dataset
+    from pipeline.models.discover import model_for
 
     models = [model_for("detect", given, args.device) for given in args.model or [None]]
     if args.out:

@@ -4,11 +4,11 @@ import argparse
 import logging
 from pathlib import Path
 
+from pipeline.classes import read_names
 from pipeline.cli import foreign_flags
 from pipeline.cli.arguments import check_writable
 from pipeline.errors import PipelineError, command
 from pipeline.export.foreign.options import flag
-from pipeline.export.names import read_names
 from pipeline.export.sizes import parse_size
 from pipeline.text import counted
 
@@ -56,9 +56,9 @@ def run(args: argparse.Namespace) -> int:
     args.imgsz = None if size is None else parse_size(size)
     args.names = None if args.names is None else read_names(args.names)
 
-    from pipeline.cli.discover import WEIGHTS, model_for
     from pipeline.export.checkpoints.download import locate
     from pipeline.export.convert import Request, convert, output_path
+    from pipeline.models.discover import WEIGHTS, model_for
 
     limits = {name: getattr(args, name) for name in ("conf", "iou", "max_det", "agnostic")}
     request = Request(

@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from pipeline.runtime.models import is_engine
+    from pipeline.models.files import is_engine
 
     rows = _machine() if args.file is None else _engine(args.file) if is_engine(args.file) else _onnx(args.file)
     print("\n".join(printable(f"{name:12} {text}") for name, text in rows.items()))
@@ -52,7 +52,7 @@ def _detector(spec: Spec) -> Rows:
 def _onnx(path: Path) -> Rows:
     from onnx.helper import printable_value_info
 
-    from pipeline import onnxfile
+    from pipeline.graph import onnxfile
 
     model, spec = onnxfile.load(path)
     graph, weights = model.graph, {tensor.name for tensor in model.graph.initializer}
@@ -66,9 +66,9 @@ def _onnx(path: Path) -> Rows:
 
 
 def _engine(path: Path) -> Rows:
-    from pipeline.runtime.engine import Engine, open_gpu
-    from pipeline.runtime.models import EngineFile
-    from pipeline.runtime.recognise import recognise
+    from pipeline.backends.tensorrt.engine import Engine, open_gpu
+    from pipeline.backends.tensorrt.foreign import recognise
+    from pipeline.models.files import EngineFile
 
     file = EngineFile.read(path)
     rows = {"file": "an engine built by " + ("Ultralytics" if file.header else "another tool, such as trtexec")}
@@ -88,8 +88,8 @@ def _engine(path: Path) -> Rows:
 
 
 def _machine() -> Rows:
-    from pipeline.files import cores
-    from pipeline.runtime.device import gpu_count
+    from pipeline.concurrency import cores
+    from pipeline.gpu.device import gpu_count
 
     rows = {
         "system": f"{platform.system()} {platform.machine()}, {cores()} cores, Python {platform.python_version()}",
@@ -105,12 +105,12 @@ def _machine() -> Rows:
 
 
 def _gpu(ordinal: int) -> str:
-    from pipeline.runtime import trt
-    from pipeline.runtime.engine import open_gpu
+    from pipeline.backends.tensorrt.engine import open_gpu
+    from pipeline.gpu import trt
 
     try:
         gpu = open_gpu(ordinal)
-        from pipeline.runtime.nvjpeg import HARDWARE, Codec
+        from pipeline.gpu.nvjpeg import HARDWARE, Codec
 
         return (
             f"{gpu.name}, compute capability {gpu.compute_capability}, {gpu.memory()[1] / 2**30:.0f} GiB, "

@@ -14,8 +14,8 @@ from pipeline.cluster.session import Devices, check, session
 from pipeline.cluster.stores import Input, expand
 from pipeline.cluster.worker import Job, Worker, is_moving
 from pipeline.errors import PipelineError, require
+from pipeline.models.files import is_engine
 from pipeline.results import Failure, Result
-from pipeline.runtime.models import is_engine
 from pipeline.spec import sidecar_path
 
 log = logging.getLogger("pipeline")

@@ -11,8 +11,8 @@ from typing import Any
 from unittest import mock
 
 from pipeline.errors import PipelineError, command, require
-from pipeline.runtime.device import gpu_count
-from pipeline.runtime.models import is_engine
+from pipeline.gpu.device import gpu_count
+from pipeline.models.files import is_engine
 
 Devices = str | Sequence[int]
 

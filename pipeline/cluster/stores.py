@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from pipeline.errors import PipelineError, require
-from pipeline.media.decode import MAX_BYTES
-from pipeline.media.sources import IMAGE_SUFFIXES
-from pipeline.media.video import is_live, is_video, public_name
+from pipeline.images.decode import MAX_BYTES
 from pipeline.results import Failure
+from pipeline.sources import IMAGE_SUFFIXES
+from pipeline.video import is_live, is_video, public_name
 
 
 class File(NamedTuple):

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.cluster.stores import File, Input, fetch, unreadable
+from pipeline.detector import Detector
 from pipeline.errors import PipelineError, require
-from pipeline.media.video import is_video
 from pipeline.results import Failure, Result
-from pipeline.runtime.detector import Detector
+from pipeline.video import is_video
 
 READERS = 64  # requests in flight to an object store, each of which takes tens of milliseconds
 PIECE = 1024  # results that travel together

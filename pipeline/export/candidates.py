@@ -5,8 +5,8 @@ import onnx
 
 from pipeline import spec as specs
 from pipeline.export.heads.base import Chosen, Network
-from pipeline.graph import Ops, gs, to_model
-from pipeline.onnxfile import CANDIDATE_COUNT, detach_tail
+from pipeline.graph.onnxfile import CANDIDATE_COUNT, detach_tail
+from pipeline.graph.ops import Ops, gs, to_model
 from pipeline.spec import MAX_CANDIDATES, Origin, Spec, Tail, Thresholds
 
 

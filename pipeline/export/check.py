@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 
 from pipeline.errors import PipelineError
-from pipeline.onnxfile import detach_tail
-from pipeline.runtime.onnxrt import session
+from pipeline.graph.inference import session
+from pipeline.graph.onnxfile import detach_tail
 from pipeline.spec import INPUT, Spec
 
 # From FP32 [B,3,H,W] RGB 0-1 to the source model's own xyxy canvas boxes [B,A,4] and class scores [B,A,classes].

@@ -7,16 +7,16 @@ from typing import Any
 
 import onnx
 
-from pipeline import onnxfile
+from pipeline.classes import fitting
 from pipeline.errors import PipelineError, require
 from pipeline.export.candidates import add_candidates, candidate_count
 from pipeline.export.check import Reference, check
 from pipeline.export.foreign import Options, adopt
 from pipeline.export.heads.base import Network
-from pipeline.export.names import fitting
 from pipeline.export.sizes import Size, show_size
-from pipeline.export.tails import attach_tail
 from pipeline.files import sha256
+from pipeline.graph import onnxfile
+from pipeline.graph.tails import attach_tail
 from pipeline.spec import Origin, Spec, Tail, Task, Thresholds
 
 log = logging.getLogger("pipeline")

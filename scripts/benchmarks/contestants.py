@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from pipeline import Detector
-from pipeline.media import decode
-from pipeline.media.writers import json_line, record
-from pipeline.runtime.letterbox import letterbox
+from pipeline.geometry import letterbox
+from pipeline.images import decode
+from pipeline.outputs.records import json_line, record
 from pipeline.spec import Canvas, Thresholds
 from scripts.benchmarks.models import THEIRS, run
 
@@ -114,8 +114,8 @@ def agreement(ours: list[Record], theirs: list[Record]) -> float:
 
 def engine_alone(model: Path, folder: Path, seconds: float, batch: int = 32) -> Callable[[], float]:
     """On real photos that are on the GPU already."""
-    from pipeline.measure.bench_engine import Rig
-    from pipeline.runtime.engine import open_engine
+    from pipeline.backends.tensorrt.engine import open_engine
+    from pipeline.bench.engine import Rig
 
     engine, canvas = open_engine(model, 0), Canvas(640, 640)
     images = np.stack([letterbox(decode.decode(decode.read(path)), canvas)[0] for path in files(folder)[:batch]])

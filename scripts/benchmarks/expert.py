@@ -14,8 +14,8 @@ import cv2
 import numpy as np
 import torch
 
-from pipeline.files import cores
-from pipeline.runtime.engine import Context, open_engine
+from pipeline.backends.tensorrt.engine import Context, open_engine
+from pipeline.concurrency import cores
 from pipeline.spec import DETECTIONS, INPUT
 
 _SLOTS = 4

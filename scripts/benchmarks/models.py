@@ -13,9 +13,10 @@ import numpy as np
 import onnx
 
 from pipeline.build.builder import Settings, prepare
-from pipeline.files import cores, write_atomic
-from pipeline.graph import Ops, gs, to_model
-from pipeline.runtime import trt
+from pipeline.concurrency import cores
+from pipeline.files import write_atomic
+from pipeline.gpu import trt
+from pipeline.graph.ops import Ops, gs, to_model
 from pipeline.spec import DETECTIONS, Thresholds
 
 # A model is named CHECKPOINT.KIND. These kinds are ours, by their flags for `export`.

@@ -12,9 +12,9 @@ from typing import Any
 from unittest.mock import patch
 
 from pipeline import Detector
-from pipeline.measure.bench_timing import milliseconds, repeat, spread
-from pipeline.media import decode
-from pipeline.media.writers import record
+from pipeline.bench.timing import milliseconds, repeat, spread
+from pipeline.images import decode
+from pipeline.outputs.records import record
 from scripts.benchmarks import contestants as c
 from scripts.benchmarks.folders import Folders
 from scripts.benchmarks.models import Models, run
@@ -146,7 +146,7 @@ class Sections:
 
     def options(self) -> Section:
         """Other models and options."""
-        from pipeline.runtime import nvjpeg
+        from pipeline.gpu import nvjpeg
 
         both, on = ("coco", "1080p"), self._on_folders
         with patch.object(nvjpeg, "HARDWARE", nvjpeg.CUDA):  # as on a GPU without the hardware decoder

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import av
 
-from pipeline.media.video.container import Video
-from pipeline.media.video.nvdec import Bitstream, Decoder
-from pipeline.runtime.cuda import Gpu
+from pipeline.gpu.cuda import Gpu
+from pipeline.video.container import Video
+from pipeline.video.nvdec import Bitstream, Decoder
 
 
 def loop(clip: Path, times: int, out: Path) -> Path:

@@ -6,16 +6,17 @@ from collections import Counter
 import onnx
 import pytest
 
-from pipeline import Detector, PipelineError, onnxfile
+from pipeline import Detector, PipelineError
 from pipeline.build.builder import Settings, build_plan, prepare
 from pipeline.build.engine_file import usable_tail
 from pipeline.build.int8 import Options
 from pipeline.build.int8.quantizer import quantize
 from pipeline.build.precision import half_and_exact, to_half
 from pipeline.build.rewrites import for_runtime_tail
-from pipeline.export.tails import attach_tail
-from pipeline.runtime import trt
-from pipeline.shapes import profile_for
+from pipeline.gpu import trt
+from pipeline.graph import onnxfile
+from pipeline.graph.shapes import profile_for
+from pipeline.graph.tails import attach_tail
 from tests.support import FLOAT_RECIPES, OTHER_FAMILIES, ROOT, data, photos, reference, share_found
 
 

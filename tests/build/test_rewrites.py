@@ -6,12 +6,12 @@ import cv2
 import numpy as np
 import pytest
 
-from pipeline import onnxfile
 from pipeline.build.rewrites import for_fp16, for_int8, for_runtime_tail
 from pipeline.build.rewrites.folding import fold_pixels
-from pipeline.graph import OPSET, Ops, gs, to_graph, to_model
-from pipeline.runtime.letterbox import letterbox
-from pipeline.runtime.onnxrt import session
+from pipeline.geometry import letterbox
+from pipeline.graph import onnxfile
+from pipeline.graph.inference import session
+from pipeline.graph.ops import OPSET, Ops, gs, to_graph, to_model
 from tests.support import FLOAT_RECIPES, OTHER_FAMILIES, photos
 
 RECIPES = [*FLOAT_RECIPES, *OTHER_FAMILIES, ["yolo26n_int8.onnx"]]

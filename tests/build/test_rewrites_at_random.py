@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from pipeline.build.rewrites import for_fp16, for_int8
-from pipeline.graph import OPSET, Ops, gs, to_model
-from pipeline.runtime.onnxrt import session
+from pipeline.graph.inference import session
+from pipeline.graph.ops import OPSET, Ops, gs, to_model
 
 
 class Tangle:

@@ -11,12 +11,12 @@ from google.protobuf import text_format
 
 from pipeline import Detector
 from pipeline import spec as specs
+from pipeline.backends import describe
 from pipeline.build.triton import write_repository
 from pipeline.cli import main
 from pipeline.errors import PipelineError
-from pipeline.media.decode import decode
-from pipeline.runtime.letterbox import letterbox
-from pipeline.runtime.models import describe
+from pipeline.geometry import letterbox
+from pipeline.images.decode import decode
 from tests.support import ROOT
 
 schema = pytest.importorskip("tritonclient.grpc.model_config_pb2")
@@ -89,7 +89,7 @@ def test_an_edited_config_is_kept(tmp_path):
 
 @pytest.mark.gpu
 def test_the_config_describes_the_real_plan(exported, built, tmp_path):
-    from pipeline.runtime.engine import open_engine
+    from pipeline.backends.tensorrt.engine import open_engine
 
     folder = write_repository(built(exported("yolov8n.pt")), tmp_path)
     settings, engine = config(folder), open_engine(folder / "1" / "model.plan", 0)

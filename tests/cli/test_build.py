@@ -12,11 +12,12 @@ import onnx
 import pytest
 
 from pipeline import PipelineError
-from pipeline.cli import discover, main
-from pipeline.runtime import trt
-from pipeline.runtime.device import gpu_count
-from pipeline.runtime.engine import open_engine
-from pipeline.shapes import parse_shapes
+from pipeline.backends.tensorrt.engine import open_engine
+from pipeline.cli import main
+from pipeline.gpu import trt
+from pipeline.gpu.device import gpu_count
+from pipeline.graph.shapes import parse_shapes
+from pipeline.models import discover
 from tests.support import ROOT, cli, data, fake_engine
 
 without_gpu = pytest.mark.skipif(gpu_count() > 0, reason="is about machines without a GPU")
@@ -143,9 +144,9 @@ def test_inspect_names_the_extra_that_is_missing(monkeypatch, capsys):
 
 
 def test_a_gpu_without_tensorrt_gets_the_install_command(exported, tmp_path, monkeypatch, capsys):
-    for module in ("device", "engine"):
-        monkeypatch.setattr(f"pipeline.runtime.{module}.gpu_count", lambda: 1)
-    for module in ("cli.detect", "runtime.detector"):
+    for module in ("gpu.device", "backends.tensorrt.engine"):
+        monkeypatch.setattr(f"pipeline.{module}.gpu_count", lambda: 1)
+    for module in ("cli.detect", "detector"):
         monkeypatch.setattr(f"pipeline.{module}.wake", lambda ordinal: None)  # the pretended GPU has no driver
     monkeypatch.setitem(sys.modules, "tensorrt", None)
     monkeypatch.setattr(trt, "api", trt.api.__wrapped__)

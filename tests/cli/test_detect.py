@@ -14,8 +14,8 @@ from pycocotools.coco import COCO
 
 from pipeline import Detector
 from pipeline.cli import main
-from pipeline.media.jpeg import gpu_header
-from tests.media import forms
+from pipeline.images.jpeg import gpu_header
+from tests.images import forms
 from tests.support import ROOT, cli, data, iou, photos, reference
 
 

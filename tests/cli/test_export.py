@@ -8,10 +8,11 @@ import pytest
 import torch
 import torchvision
 
-from pipeline import Detector, onnxfile
+from pipeline import Detector
 from pipeline.cli import main
 from pipeline.files import sha256
-from pipeline.runtime.onnxrt import session
+from pipeline.graph import onnxfile
+from pipeline.graph.inference import session
 from pipeline.spec import Thresholds
 from tests import seeded
 from tests.support import assert_matches, data, photos, reference

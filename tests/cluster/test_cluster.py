@@ -16,7 +16,7 @@ from pipeline import Detector, cluster
 from pipeline.cluster import stores
 from pipeline.cluster.session import private
 from pipeline.errors import PipelineError
-from pipeline.media.writers import record
+from pipeline.outputs.records import record
 from pipeline.results import Failure
 from tests.support import ROOT, cli, photos, share_found
 

@@ -10,9 +10,9 @@ from pipeline.cli import main
 from pipeline.errors import PipelineError
 from pipeline.export.candidates import add_candidates
 from pipeline.export.check import check
-from pipeline.export.checkpoints import classic_folding
+from pipeline.export.checkpoints.classic import folding
 from pipeline.export.checkpoints.trace import open_checkpoint
-from pipeline.graph import Ops
+from pipeline.graph.ops import Ops
 from pipeline.spec import Origin, Thresholds
 from tests import seeded
 
@@ -115,8 +115,8 @@ def test_coefficients_and_prototypes_are_checked(tmp_path):
 
 
 def test_the_command_writes_nothing_when_the_check_fails(checkpoint, tmp_path, monkeypatch, capsys):
-    honest = classic_folding._with_weights
-    monkeypatch.setattr(classic_folding, "_with_weights", lambda conv, weight, bias: honest(conv, weight, bias + 0.1))
+    honest = folding._with_weights
+    monkeypatch.setattr(folding, "_with_weights", lambda conv, weight, bias: honest(conv, weight, bias + 0.1))
     assert main(["export", str(checkpoint), "-o", str(tmp_path / "out.onnx")]) == 2
     assert "disagrees" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pipeline.runtime.nms import select
+from pipeline.backends.nms import select
 from pipeline.spec import BOXES, CLASSES, EXTRAS, PROTOS, SCORES, Spec
 
 CONF = 0.25  # whatever the model's own threshold: mAP does not notice scores that all sink together

@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from pipeline import sources
 from pipeline.errors import ImageError, PipelineError
-from pipeline.media import decode, sources
-from pipeline.runtime.letterbox import letterbox
-from pipeline.runtime.onnxrt import session
+from pipeline.geometry import letterbox
+from pipeline.graph.inference import session
+from pipeline.images import decode
 from pipeline.spec import INPUT, Spec
 
 log = logging.getLogger("pipeline")

@@ -9,7 +9,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.graph import Graph, Node, Tensor, activated_convolution, between_convolutions, components, gs, producer
+from pipeline.graph.ops import (
+    Graph,
+    Node,
+    Tensor,
+    activated_convolution,
+    between_convolutions,
+    components,
+    gs,
+    producer,
+)
 
 _ATTENTION = ("MatMul", "Gemm", "Einsum", "Softmax")
 

@@ -8,7 +8,7 @@ import onnx
 
 from pipeline.build.int8.placement import Group, moved_inputs
 from pipeline.build.int8.ranges import STEPS
-from pipeline.graph import Graph, Node, Ops, Tensor, gs, to_model
+from pipeline.graph.ops import Graph, Node, Ops, Tensor, gs, to_model
 
 
 @dataclass(frozen=True)

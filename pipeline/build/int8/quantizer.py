@@ -12,7 +12,7 @@ from pipeline.build.int8.placement import Group, find_groups
 from pipeline.build.int8.ranges import choose_range
 from pipeline.build.rewrites import for_int8
 from pipeline.errors import PipelineError
-from pipeline.graph import to_graph
+from pipeline.graph.ops import to_graph
 from pipeline.spec import Spec
 
 log = logging.getLogger("pipeline")

@@ -10,8 +10,8 @@ from pipeline.build.int8 import images, qdq
 from pipeline.build.int8.guard import Candidates, detail_errors, iou
 from pipeline.build.int8.placement import Group
 from pipeline.build.int8.qdq import Setting
-from pipeline.graph import Graph
-from pipeline.onnxfile import CANDIDATE_COUNT
+from pipeline.graph.onnxfile import CANDIDATE_COUNT
+from pipeline.graph.ops import Graph
 from pipeline.spec import BOXES, SCORES, Spec
 
 log = logging.getLogger("pipeline")

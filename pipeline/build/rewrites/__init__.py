@@ -15,7 +15,7 @@ from pipeline.build.rewrites.folding import fold_pixels
 from pipeline.build.rewrites.ranking import rank_in_two_passes
 from pipeline.build.rewrites.siblings import keep_apart
 from pipeline.build.rewrites.splits import divide_convolutions, rejoin_splits
-from pipeline.graph import Graph, to_graph, to_model
+from pipeline.graph.ops import Graph, to_graph, to_model
 
 
 def for_fp16(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from pipeline.build.rewrites.patterns import is_dense, is_pointwise, set_weights, weights
-from pipeline.graph import Graph, Ops, components
+from pipeline.graph.ops import Graph, Ops, components
 
 
 def pad_channels(graph: Graph, growth: float) -> None:

@@ -13,7 +13,7 @@ from pipeline.build.rewrites.patterns import (
     set_weights,
     weights,
 )
-from pipeline.graph import Graph, Node, Ops, Tensor, geometry, producer, replace
+from pipeline.graph.ops import Graph, Node, Ops, Tensor, geometry, producer, replace
 
 
 def fold_residuals(graph: Graph) -> None:

@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 
 from pipeline.build.rewrites.patterns import channels, is_dense, is_pointwise, set_weights, weights
-from pipeline.graph import Graph, Node, Ops, Tensor, geometry, gs
+from pipeline.graph.ops import Graph, Node, Ops, Tensor, geometry, gs
 
 Block = tuple[int, int]
 _WHOLE, _PAIR, _SQUARE = (1, 1), (1, 2), (2, 2)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pipeline.graph import Node, Ops, Tensor, gs, producer
+from pipeline.graph.ops import Node, Ops, Tensor, gs, producer
 
 _BY_CHANNEL = {"Sigmoid", "Mul", "Add", "Relu", "LeakyRelu", "HardSwish"}
 _SAMPLING = {"coordinate_transformation_mode": "half_pixel", "nearest_mode": "round_prefer_floor"}  # the defaults

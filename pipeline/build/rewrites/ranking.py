@@ -1,7 +1,7 @@
 """Choosing many candidates."""
 
-from pipeline.graph import Graph, Ops, replace
-from pipeline.onnxfile import CANDIDATE_COUNT
+from pipeline.graph.onnxfile import CANDIDATE_COUNT
+from pipeline.graph.ops import Graph, Ops, replace
 
 QUICK = 2048  # beyond this K, TensorRT's TopK takes six times as long
 FAR_BELOW = -6e4  # any logit, and still finite in FP16

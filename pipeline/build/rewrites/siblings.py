@@ -1,7 +1,7 @@
 """Convolutions that read the same tensor."""
 
 from pipeline.build.rewrites.patterns import channels, is_dense
-from pipeline.graph import Graph, geometry
+from pipeline.graph.ops import Graph, geometry
 
 _SAME = ([3, 3], [1, 1], [1, 1, 1, 1], [1, 1])
 

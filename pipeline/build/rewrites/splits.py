@@ -3,7 +3,7 @@
 import numpy as np
 
 from pipeline.build.rewrites.patterns import is_dense, weights
-from pipeline.graph import Graph, Ops, activated_convolution, gs, producer, replace
+from pipeline.graph.ops import Graph, Ops, activated_convolution, gs, producer, replace
 
 
 def rejoin_splits(graph: Graph) -> None:

@@ -14,7 +14,7 @@ from pipeline.export.heads.base import Head
 from pipeline.export.heads.distances import DistanceHead
 from pipeline.export.heads.pairs import OneToOneHead, QueryHead
 from pipeline.export.heads.tasks import AngleHead, KeypointHead, MaskHead
-from pipeline.graph import Tensor
+from pipeline.graph.ops import Tensor
 from pipeline.spec import MAX_CANDIDATES, Canvas
 
 # Layers that only compute. Left out: those that download (TorchVision) and those that need text prompts.

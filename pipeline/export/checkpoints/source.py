@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from pipeline.export.heads.base import Head
-from pipeline.graph import Tensor
+from pipeline.graph.ops import Tensor
 from pipeline.spec import Canvas, Resize
 
 

@@ -11,19 +11,19 @@ import numpy as np
 import onnx
 import torch
 
+from pipeline.classes import as_names, numbered
 from pipeline.errors import PipelineError
 from pipeline.export import sizes
 from pipeline.export.check import TRACED_BATCH, Reference
 from pipeline.export.checkpoints import classic, modern
-from pipeline.export.checkpoints.classic_layers import Model
+from pipeline.export.checkpoints.classic.layers import Model
 from pipeline.export.checkpoints.load import load
 from pipeline.export.checkpoints.source import Source
 from pipeline.export.checkpoints.unpickle import EXPORT_IT_YOURSELF
 from pipeline.export.heads.base import Network
-from pipeline.export.names import as_names, numbered
 from pipeline.export.simplify import simplify
 from pipeline.export.sizes import Size
-from pipeline.graph import OPSET, to_graph
+from pipeline.graph.ops import OPSET, to_graph
 from pipeline.spec import INPUT, Canvas
 
 log = logging.getLogger("pipeline")

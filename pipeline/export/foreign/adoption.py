@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from pipeline.classes import as_names, fitting, numbered
 from pipeline.errors import PipelineError
 from pipeline.export.check import Reference, probe_pictures
 from pipeline.export.foreign import batch, opset
@@ -18,10 +19,9 @@ from pipeline.export.foreign.recognition import Recognised, recognise
 from pipeline.export.foreign.source import Source
 from pipeline.export.foreign.stem import merge_focus, take_images
 from pipeline.export.heads.base import Network
-from pipeline.export.names import as_names, fitting, numbered
 from pipeline.export.simplify import simplify
-from pipeline.graph import OPSET, QUANTIZING, Graph, Ops, gs, replace, to_graph, to_model
-from pipeline.runtime.onnxrt import session
+from pipeline.graph.inference import session
+from pipeline.graph.ops import OPSET, QUANTIZING, Graph, Ops, gs, replace, to_graph, to_model
 from pipeline.spec import MAX_CANDIDATES
 
 log = logging.getLogger("pipeline")

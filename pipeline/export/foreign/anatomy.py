@@ -7,7 +7,7 @@ import numpy as np
 
 from pipeline.export.check import probe_pictures
 from pipeline.export.foreign.source import Source
-from pipeline.graph import Graph, Node, Ops, Tensor, gs, producer
+from pipeline.graph.ops import Graph, Node, Ops, Tensor, gs, producer
 
 PLUGINS = {"EfficientNMS_TRT", "BatchedNMS_TRT", "BatchedNMSDynamic_TRT"}
 RESHAPING = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}

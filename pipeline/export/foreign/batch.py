@@ -5,8 +5,8 @@ import onnx
 
 from pipeline.errors import PipelineError
 from pipeline.export.check import probe_pictures
-from pipeline.graph import Node, Ops, Tensor, gs, to_graph, to_model
-from pipeline.runtime.onnxrt import session
+from pipeline.graph.inference import session
+from pipeline.graph.ops import Node, Ops, Tensor, gs, to_graph, to_model
 from pipeline.spec import INPUT
 
 

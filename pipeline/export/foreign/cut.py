@@ -7,7 +7,7 @@ import numpy as np
 
 from pipeline.errors import PipelineError
 from pipeline.export.foreign.anatomy import PLUGINS, RESHAPING, Anatomy, constant
-from pipeline.graph import Node, Tensor, producer
+from pipeline.graph.ops import Node, Tensor, producer
 from pipeline.spec import MAX_CANDIDATES
 
 _PICKING = {"Gather", "GatherElements", "GatherND", "Slice", "Split", "Pad", "Expand", "Tile", "ReduceMax"}

@@ -6,7 +6,7 @@ import onnx
 
 from pipeline.errors import PipelineError
 from pipeline.export.foreign.anatomy import constant
-from pipeline.graph import OPSET, Node, Ops, standard_opset, to_graph, to_model
+from pipeline.graph.ops import OPSET, Node, Ops, standard_opset, to_graph, to_model
 
 log = logging.getLogger("pipeline")
 

@@ -13,7 +13,7 @@ from pipeline.export.foreign.options import FAMILIES, Options, flag
 from pipeline.export.foreign.stem import Levels
 from pipeline.export.heads.tables import TableHead
 from pipeline.export.sizes import show_size
-from pipeline.graph import Node, Tensor
+from pipeline.graph.ops import Node, Tensor
 from pipeline.spec import Canvas
 
 

@@ -10,7 +10,7 @@ from pipeline.export.foreign.options import FAMILIES, Options
 from pipeline.export.foreign.stem import find_focus
 from pipeline.export.heads.base import cell_table
 from pipeline.export.heads.tables import Coding, Piece, Table, TableHead
-from pipeline.graph import QUANTIZING, Node, Tensor, producer
+from pipeline.graph.ops import QUANTIZING, Node, Tensor, producer
 from pipeline.spec import Canvas, Task
 
 

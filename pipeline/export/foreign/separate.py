@@ -13,7 +13,7 @@ from pipeline.export.foreign.options import FAMILIES, Options
 from pipeline.export.foreign.rows import joined_width
 from pipeline.export.heads.tables import Coding, Piece, Table, TableHead
 from pipeline.export.sizes import Size
-from pipeline.graph import Tensor, producer
+from pipeline.graph.ops import Tensor, producer
 
 _SSD_VARIANCES = (0.1, 0.1, 0.2, 0.2)
 _ASPECTS = ((1.0, 1.0), (0.7, 1.4), (1.4, 0.7))  # the height and width of EfficientDet's anchors

@@ -10,12 +10,12 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
-from pipeline import onnxfile
 from pipeline.errors import PipelineError, command
 from pipeline.export.foreign.options import Options
 from pipeline.export.sizes import DEFAULT_SIZE, Size, aligned, show_size
-from pipeline.graph import Graph, gs, to_model
-from pipeline.runtime.onnxrt import session
+from pipeline.graph import onnxfile
+from pipeline.graph.inference import session
+from pipeline.graph.ops import Graph, gs, to_model
 
 log = logging.getLogger("pipeline")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeline.export.foreign.anatomy import constant
-from pipeline.graph import Graph, Node, Ops, Tensor, gs, producer, replace
+from pipeline.graph.ops import Graph, Node, Ops, Tensor, gs, producer, replace
 from pipeline.spec import INPUT
 
 

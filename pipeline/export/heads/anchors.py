@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeline.export.heads.base import Chosen, Decoded, Head, cell_table, flatten
-from pipeline.graph import Ops, Tensor
+from pipeline.graph.ops import Ops, Tensor
 from pipeline.spec import Canvas
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.graph import Graph, Ops, Tensor
+from pipeline.graph.ops import Graph, Ops, Tensor
 from pipeline.spec import Canvas, Task
 
 

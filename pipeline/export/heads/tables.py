@@ -7,7 +7,7 @@ import numpy as np
 
 from pipeline.export.heads.base import Chosen, Decoded, Head
 from pipeline.export.heads.pairs import best_pairs, take
-from pipeline.graph import Ops, Tensor
+from pipeline.graph.ops import Ops, Tensor
 from pipeline.spec import Task
 
 

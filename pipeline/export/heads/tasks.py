@@ -7,7 +7,7 @@ import numpy as np
 
 from pipeline.export.heads.base import Chosen, Decoded, Head, cell_table
 from pipeline.export.heads.distances import DistanceHead
-from pipeline.graph import Ops, Tensor
+from pipeline.graph.ops import Ops, Tensor
 
 
 @dataclass

@@ -6,11 +6,12 @@ import numpy as np
 import onnx
 import pytest
 
-from pipeline import Detector, onnxfile
+from pipeline import Detector
 from pipeline.build.int8 import Options, guard, images, qdq, quantize, statistics
 from pipeline.build.int8.placement import find_groups
 from pipeline.errors import PipelineError
-from pipeline.graph import gs, producer, to_graph
+from pipeline.graph import onnxfile
+from pipeline.graph.ops import gs, producer, to_graph
 from tests.support import data, photos, reference, share_found
 
 MOVES = ("Concat", "Split", "Slice", "MaxPool", "Resize")

@@ -10,15 +10,16 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from pipeline import Detector, demo, onnxfile
+from pipeline import Detector, demo
 from pipeline.build.int8 import Options, guard, quantize, sensitivity, statistics
 from pipeline.build.int8.placement import find_groups
 from pipeline.cli import main
 from pipeline.export.candidates import add_candidates
 from pipeline.export.heads.base import Network
 from pipeline.export.heads.distances import DistanceHead
-from pipeline.graph import Ops, gs, to_graph
-from pipeline.runtime.onnxrt import session
+from pipeline.graph import onnxfile
+from pipeline.graph.inference import session
+from pipeline.graph.ops import Ops, gs, to_graph
 from pipeline.spec import BOXES, CLASSES, EXTRAS, PROTOS, SCORES, Canvas, Origin, Thresholds
 
 CANVAS = Canvas(64, 64)
@@ -58,7 +59,7 @@ def draw(folder, count=20, squares=3, seed=0):
 def build(tmp_path, monkeypatch, capsys):
     """build(*flags) -> exit status and messages, in a folder with m.onnx and calib/, and with no GPU in sight."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("pipeline.runtime.device.gpu_count", lambda: 0)
+    monkeypatch.setattr("pipeline.gpu.device.gpu_count", lambda: 0)
     onnxfile.save(*detector(), tmp_path / "m.onnx")
     draw(tmp_path / "calib")
     return lambda *flags: (main(["build", "m.onnx", "--int8", *flags]), capsys.readouterr().err)

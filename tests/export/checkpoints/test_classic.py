@@ -7,11 +7,12 @@ import torchvision
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from pipeline import Detector, onnxfile
-from pipeline.export.checkpoints import classic_layers as layers
-from pipeline.export.checkpoints.classic_folding import fold
+from pipeline import Detector
+from pipeline.export.checkpoints.classic import layers
+from pipeline.export.checkpoints.classic.folding import fold
 from pipeline.export.checkpoints.load import load
-from pipeline.runtime.onnxrt import session
+from pipeline.graph import onnxfile
+from pipeline.graph.inference import session
 from pipeline.spec import DETECTIONS
 from tests import seeded
 from tests.support import assert_matches, data, iou, photos, reference, share_found

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from pipeline import Detector, onnxfile
+from pipeline import Detector
 from pipeline.cli import main
+from pipeline.graph import onnxfile
 from tests import seeded
 from tests.support import assert_matches, corner_gap, iou, photos, reference, share_found
 

@@ -8,9 +8,9 @@ import onnx
 import torch
 from torch import nn
 
-from pipeline import onnxfile
 from pipeline.cli import main
 from pipeline.export.check import check
+from pipeline.graph import onnxfile
 
 HEIGHT, WIDTH = 64, 96
 STRIDES = (8, 16)

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from pipeline import Detector
-from pipeline.runtime.models import describe
-from pipeline.runtime.onnxrt import session
+from pipeline.backends import describe
+from pipeline.graph.inference import session
 from tests.export.foreign import zoo
 from tests.export.foreign.graphs import save
 from tests.support import data, iou, photos

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from pipeline.runtime.letterbox import letterbox
+from pipeline.geometry import letterbox
 from pipeline.spec import Canvas
 from tests.support import photos
 

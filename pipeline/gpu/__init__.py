@@ -1,0 +1,1 @@
+"""CUDA, TensorRT and nvJPEG, and the kernels with their launchers."""

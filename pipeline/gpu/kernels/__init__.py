@@ -1,0 +1,1 @@
+"""Each CUDA kernel, beside the Python module that launches it."""

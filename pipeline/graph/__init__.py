@@ -1,0 +1,1 @@
+"""ONNX graphs: building and matching nodes, the tails, and the files."""

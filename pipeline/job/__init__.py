@@ -1,0 +1,1 @@
+"""One detection job, from sources to written results."""

@@ -1,1 +1,0 @@
-"""Decoding, finding and writing images, video and results."""

@@ -1,0 +1,1 @@
+"""The kinds of model file, and which one a command takes."""

@@ -1,0 +1,1 @@
+"""Where results go: the formats, resuming, and drawings."""

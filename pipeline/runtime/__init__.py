@@ -1,1 +1,0 @@
-"""Running a model. Imports neither `export` nor `build`, and never torch."""

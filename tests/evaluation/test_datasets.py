@@ -1,0 +1,192 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from pipeline.errors import PipelineError
+from pipeline.evaluation.dataset import Dataset, Label, Sample, choose_categories, match_classes
+from pipeline.evaluation.evaluate import read_dataset
+
+ROW, BOX, NAMES = "1 0.5 0.25 0.5 0.25", [0.25, 0.125, 0.5, 0.25], "names: [cat, dog]\n"
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(text.encode())
+
+
+def yolo(folder, settings="val: images\n" + NAMES, row=ROW):
+    write(folder, {"data.yaml": settings, "images/a.jpg": "", "labels/a.txt": row})
+    return read_dataset(folder / "data.yaml")
+
+
+def coco(folder, label=None, image=None, file="a.json", images=None):
+    content = {
+        "images": [{"id": 7, "file_name": "a.jpg", "width": 40, "height": 30, **(image or {})}],
+        "annotations": [{"image_id": 7, "category_id": 90, "bbox": [1, 2, 3, 4], **(label or {})}],
+        "categories": [{"id": 90, "name": "dog"}],
+    }
+    write(folder, {file: "\ufeff" + json.dumps(content, indent=1).replace("\n", "\r\n")})
+    return read_dataset(folder / file, images)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        f"\ufeff{ROW}\r\n\r\n",
+        "\n  1\t0.5\t.25  5e-1 0.25 \n",
+        "1.0 0.5 0.25 0.5 0.25",
+        f"{ROW}\n{ROW}\n",
+        f"# a dog\n{ROW}",
+        "1 0.25 0.125 0.75 0.2 0.5 0.375",
+    ],
+)
+def test_label_files_as_people_save_them(tmp_path, row):
+    assert [(label.category, label.box) for label in yolo(tmp_path, row=row).labels()] == [(1, BOX)]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ("2 0.5 0.5 0.1 0.1", "no class 2"),
+        ("0.5 0.5 0.5 0.1 0.1", "no class 0.5"),
+        ("1 320 240 50 50", "not pixels"),
+        ("1 nan 0.5 0.1 0.1", "from 0 to 1"),
+        ("1 0.5 0.5 -0.1 0.1", "negative"),
+        ("1 0,5 0,5 0,1 0,1", "'0,5'"),
+        (f"{ROW} 0.9", "6 numbers"),
+    ],
+)
+def test_a_bad_row_is_named(tmp_path, row, cause):
+    with pytest.raises(PipelineError, match=f"a.txt, line 2: .*{cause}"):
+        yolo(tmp_path, row=f"{ROW}\n{row}")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "\ufeffval: images\r\nnames:\r\n\t0: cat\r\n\t1: dog\r\n",
+        "val: [images, ./images/]\nnc: 2\nnames: {'1': dog, '0': cat}",
+        "path: /content/gone\nval: images\n" + NAMES,
+        "path:\nval: .\\images\n" + NAMES,
+        "path: images\nval: .\n" + NAMES,
+        "val: ../images\n" + NAMES,
+        "val:\xa0images\nnames:\n\xa0\xa00: cat\n\xa0\xa01: dog",
+        "valid: lists/val.txt\n" + NAMES,
+    ],
+)
+def test_yaml_files_as_people_save_them(tmp_path, settings):
+    write(tmp_path, {"lists/val.txt": "\ufeff.\\images\\a.jpg \r\n\r\n"})
+    dataset = yolo(tmp_path, settings)
+    assert dataset.categories == {0: "cat", 1: "dog"}
+    assert [(sample.path, sample.labels[0].box) for sample in dataset.samples] == [(tmp_path / "images/a.jpg", BOX)]
+
+
+def test_roboflow_paths_stay_in_their_download(tmp_path):
+    write(tmp_path, {"images/other.jpg": ""})
+    dataset = yolo(tmp_path / "download", "val: ../images\nroboflow: {version: 1}\n" + NAMES)
+    assert [sample.id for sample in dataset.samples] == ["a"]
+
+
+def test_names_stay_text(tmp_path):
+    assert yolo(tmp_path, "val: images\nnames: [no, 007, null]").categories == {0: "no", 1: "007", 2: "null"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ("val: images", "names must be"),
+        ("val: images\nnc: 3\n" + NAMES, "nc is 3"),
+        ("train: images\n" + NAMES, "it has: train"),
+        ("val: gone\n" + NAMES, "does not exist"),
+        ("val: labels\n" + NAMES, "no images"),
+        ("val: images\nkpt_shape: [2, 3]\n" + NAMES, "calls for 11 numbers"),
+        ("val: [", "not valid YAML"),
+        ("", "no YOLO dataset"),
+    ],
+)
+def test_a_bad_yaml_file_is_explained(tmp_path, settings, cause):
+    with pytest.raises(PipelineError, match=cause):
+        yolo(tmp_path, settings)
+
+
+def test_images_without_labels_are_background_unless_all_are(tmp_path):
+    write(tmp_path, {"images/012.png": "", "test/b.jpg": ""})
+    dataset = yolo(tmp_path, "val: images\ntest: test\n" + NAMES)
+    assert [(sample.id, len(sample.labels)) for sample in dataset.samples] == [(12, 0), ("a", 1)]
+    with pytest.raises(PipelineError, match="no image has a label file"):
+        read_dataset(dataset.path, split="test")
+
+
+def test_keypoints_without_visibility(tmp_path):
+    dataset = yolo(tmp_path, "val: images\nkpt_shape: [3, 2]\n" + NAMES, f"{ROW} 0.5 0.25 0 0 -1 -1")
+    assert dataset.labels()[0].keypoints[2::3] == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "place"),
+    [
+        ("_annotations.coco.json", "a.jpg", "a.jpg"),
+        ("annotations/instances_val2017.json", "a.jpg", "val2017/a.jpg"),
+        ("annotations/instances_default.json", "a.jpg", "images/default/a.jpg"),
+        ("a.json", "day\\a.jpg", "images/day/a.jpg"),
+        ("a.json", "C:\\Users\\me\\a.jpg", "images/a.jpg"),
+    ],
+)
+def test_coco_images_are_found(tmp_path, file, name, place):
+    write(tmp_path, {place: ""})
+    assert coco(tmp_path, image={"file_name": name}, file=file).samples[0].path == tmp_path / place
+
+
+def test_coco_with_quoted_numbers_and_no_optional_fields(tmp_path):
+    write(tmp_path, {"a.jpg": ""})
+    label = {"image_id": "7", "category_id": "90", "bbox": ["1", 2, "3.0", 4], "iscrowd": "0", "segmentation": []}
+    assert coco(tmp_path, label).labels() == [Label(90, [1, 2, 3, 4], 12, False, None, [])]
+
+
+@pytest.mark.parametrize(
+    ("label", "cause"),
+    [
+        ({"image_id": 8}, "annotations[0]: no image has the id 8"),
+        ({"category_id": 1}, "no category has the id 1"),
+        ({"bbox": [1, 2, 3]}, "bbox must be"),
+        ({"bbox": None}, "bbox must hold numbers"),
+        ({"segmentation": {"size": [30, 40], "counts": [5, 5]}}, "do not add up"),
+        ({}, "--images DIR"),
+    ],
+)
+def test_a_bad_coco_file_is_explained(tmp_path, label, cause):
+    with pytest.raises(PipelineError, match=re.escape(cause)):
+        coco(tmp_path, label)
+
+
+def match(categories, labelled, names, wanted=None, by_order=False):
+    dataset = Dataset(Path("d"), categories, [Sample(Path(), 0, [Label(c, BOX, 1) for c in labelled])])
+    return match_classes(dataset, choose_categories(dataset, wanted), names, Path("m"), by_order)
+
+
+def test_classes_match_by_name():
+    assert match({1: "Potted_Plant", 90: "cat"}, [1, 90], ["cat", "dog", "potted plant"]) == {0: 90, 2: 1}
+    assert match({5: "cafe\u0301 "}, [5], ["tea", "caf\xe9"]) == {1: 5}
+    assert match({0: "dog", 1: "dog", 2: "unused"}, [1], ["dog"]) == {0: 1}
+    assert match({3: "crane", 5: "crane"}, [3, 5], ["crane", "crane"]) == {0: 3, 1: 5}
+    assert match({1: "cat", 2: "fox"}, [1, 2], ["dog", "cat"], wanted=["cat"]) == {1: 1}
+    assert match({9: "Hund", 4: "Katze"}, [9], ["cat", "dog"], by_order=True) == {0: 4, 1: 9}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (({1: "cat", 2: "fox"}, [1, 2], ["cat", "dog"]), "labels 'fox', which m does not know.*--by-order.*--classes"),
+        (({1: "1-2"}, [1], ["12"]), "does not know"),
+        (({1: "cat", 2: "Cat"}, [1, 2], ["cat"]), "more than one class"),
+        (({1: "cat"}, [1], ["cat", "dog"], None, True), "as many classes"),
+        (({1: "cat"}, [1], ["cat"], ["cow"]), "no labels of 'cow'"),
+        (({1: "cat"}, [], ["cat"]), "labels no object"),
+    ],
+)
+def test_classes_that_do_not_match_are_refused(arguments, cause):
+    with pytest.raises(PipelineError, match=cause):
+        match(*arguments)

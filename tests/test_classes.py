@@ -1,0 +1,52 @@
+import pytest
+
+from pipeline.classes import read_names
+from pipeline.errors import PipelineError
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("classes.txt", "no\nfire hydrant\n010\n"),
+        ("notepad.txt", "\ufeffno\r\nfire hydrant \r\n010\r\n\r\n"),
+        ("coco.names", "no\nfire hydrant\n010"),
+        ("labels", "no\nfire hydrant\n010"),
+        ("data.yaml", "nc: 3\nnames: [no, fire hydrant, 010]\n"),
+        ("data.yml", "names:\n  2: 010\n  0: no\n  1: fire hydrant\n"),
+        ("tabs.yaml", "names:\n\t0: no\n\t1: fire hydrant\n\t2: 010\n"),
+        ("pasted.yaml", "names:\n\xa0\xa0-\xa0no\n\xa0\xa0- fire\xa0hydrant\n\xa0\xa0- 010\n"),
+        ("list.json", '["no", "fire hydrant", "010"]'),
+    ],
+)
+def test_files(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode())
+    assert read_names(str(tmp_path / name)) == ("no", "fire hydrant", "010")
+
+
+def test_lists():
+    assert read_names("cat, hot dog") == ("cat", "hot dog")
+    assert read_names("cat") == ("cat",)
+    assert len(read_names(",".join(f"class{i}" for i in range(600)))) == 600  # longer than any file name may be
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("gap.txt", b"cat\n\ndog\n"),
+        ("empty.txt", b""),
+        ("latin.txt", b"caf\xe9\n"),
+        ("from-one.yaml", b"names: {1: cat, 2: dog}"),
+        ("none.yaml", b"train: images"),
+        ("broken.yaml", b"names: [cat"),
+        pytest.param("deep.yaml", b"[" * 5000, id="deep"),
+    ],
+)
+def test_files_that_would_shift_or_garble_names(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(PipelineError, match=name):
+        read_names(str(tmp_path / name))
+
+
+def test_a_missing_file_is_not_taken_for_a_name(tmp_path):
+    with pytest.raises(FileNotFoundError):
+        read_names(str(tmp_path / "classes.txt"))

@@ -1,0 +1,116 @@
+import os
+
+import pytest
+
+from pipeline import Failure, PipelineError
+from pipeline.outputs import folders
+from pipeline.sources import find
+from tests.images.forms import write_all
+
+NAMES = ("b.jpg", "a.PNG", "a[1].jpg", "a1.jpg", "clip.mp4", "notes.txt", "._b.jpg", ".git/c.jpg", "s [2]/deep/c.jpg")
+VISIBLE = ["in/a.PNG", "in/a1.jpg", "in/a[1].jpg", "in/b.jpg", "in/clip.mp4", "in/s [2]/deep/c.jpg"]
+
+
+@pytest.fixture(autouse=True)
+def tree(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_all(tmp_path / "in", dict.fromkeys(NAMES, b""))
+
+
+def test_a_folder_is_read_recursively_by_name_and_the_rest_is_counted():
+    listing = find(["in"])
+    assert listing.inputs == VISIBLE
+    assert listing.passed_over == {"hidden file": 2, "other file": 1}
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("in/a[1].jpg", ["in/a[1].jpg"]),
+        ("in/a[12].jpg", ["in/a1.jpg"]),
+        ("in/*.jpg", ["in/a1.jpg", "in/a[1].jpg", "in/b.jpg"]),
+        ("**/[bc].jpg", ["in/b.jpg", "in/s [2]/deep/c.jpg"]),
+        ("in/s [2]/*/*.jpg", ["in/s [2]/deep/c.jpg"]),
+        ("i?", VISIBLE),
+        ("in/**", VISIBLE),
+        ("in/._*", ["in/._b.jpg"]),
+        ("in/notes.txt", ["in/notes.txt"]),
+        ("missing.jpg", ["missing.jpg"]),
+    ],
+)
+def test_names_and_globs(source, expected, tmp_path):
+    assert find([source]).inputs == expected
+    assert find([tmp_path / source]).inputs == [f"{tmp_path}/{path}" for path in expected]
+
+
+def test_a_glob_without_a_match_is_a_failure_in_its_place():
+    first, second = find(["in/*.gif", "in/b.jpg"]).inputs
+    assert isinstance(first, Failure) and first.source == "in/*.gif" and second == "in/b.jpg"
+
+
+def test_symlink_loops_end_and_broken_links_are_inputs(tmp_path):
+    for link, target in {"in/s [2]/up": "..", "in/self": "self", "in/z.jpg": "nowhere"}.items():
+        (tmp_path / link).symlink_to(target)
+    assert find(["in"]).inputs == [*VISIBLE, "in/z.jpg"]
+    assert find(["in/**/c.jpg"]).inputs == ["in/s [2]/deep/c.jpg"]
+
+
+def test_a_link_to_a_folder_does_not_rename_that_folders_files(tmp_path):
+    (tmp_path / "in/latest").symlink_to("s [2]")
+    assert find(["in"]).inputs == VISIBLE
+
+
+def test_a_file_named_by_a_number_is_no_webcam(tmp_path):
+    (tmp_path / "0").write_bytes(b"\xff\xd8\xff")
+    assert find(["0", "?"]).inputs == ["./0", "./0"]
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root can read any folder")
+def test_an_unreadable_folder_is_a_failure(tmp_path):
+    (tmp_path / "in/s [2]").chmod(0)
+    last = find(["in"]).inputs[-1]
+    (tmp_path / "in/s [2]").chmod(0o700)
+    assert last.source == "in/s [2]" and "Permission denied" in last.error
+
+
+def test_drawings_are_input_only_when_there_is_nothing_else(tmp_path):
+    folders.claim(tmp_path / "in/out", ["sub/b.jpg"], [], "--draw")
+    write_all(tmp_path, {"in/out/sub/b.jpg": b""})
+    assert find(["in"]).inputs == VISIBLE
+    assert find(["in/**/b.jpg"]).inputs == find(["in/b.jpg", "in/out"]).inputs == ["in/b.jpg"]
+    assert find(["in/out"]).inputs == ["in/out/sub/b.jpg"]
+
+
+def test_output_names_mirror_the_inputs_and_never_collide():
+    files = ["a.jpg", "a.png", "a.bmp", "a.bmp.jpg", "A.JPG", "x/a.jpg", "classes.jpg", "v.mkv", "n" * 251 + ".bmp"]
+    relative = folders.relative_names(["in"], [f"in/{name}" for name in files])
+    assert list(relative.values()) == files
+    drawings, labels = folders.drawing_names(relative), folders.label_names(relative, ["classes.txt"])
+    assert list(drawings.values())[:-1] == [
+        *("a.jpg", "a.png", "a.bmp.jpg", "a.bmp-2.jpg", "A-2.JPG", "x/a.jpg", "classes.jpg", "v.mkv.mp4")
+    ]
+    assert (labels["in/a.png"], labels["in/x/a.jpg"], labels["in/classes.jpg"]) == (
+        "a.png.txt",
+        "x/a.txt",
+        "classes-2.txt",
+    )
+    for names in (drawings, labels):
+        assert len({name.lower() for name in names.values()}) == len(files) and max(map(len, names.values())) < 255
+    assert len(set(folders.image_ids(relative).values())) == len(files)
+
+
+def test_output_names_stay_inside_their_folder():
+    names = folders.relative_names([], ["../up.jpg", "in/b.jpg", "rtsp://me:secret@127.0.0.1/../a"])
+    assert len(names) == 3 and not any(word in name for name in names.values() for word in ("..", "secret"))
+    assert folders.image_ids({"s": "val/000139.jpg", "t": "cat.jpg"}) == {"s": 139, "t": "cat"}
+
+
+def test_only_our_own_outputs_are_ever_replaced(tmp_path):
+    with pytest.raises(PipelineError, match="not ours"):
+        folders.claim(tmp_path / "in", ["b.jpg"], [], "--draw")
+    folders.claim(tmp_path / "out", ["b.jpg"], ["in/b.jpg"], "--draw")
+    write_all(tmp_path, {"out/b.jpg": b""})
+    folders.claim(tmp_path / "out", ["b.jpg"], ["in/b.jpg"], "--draw")
+    (tmp_path / "alias").symlink_to("out")
+    with pytest.raises(PipelineError, match="overwrite the input"):
+        folders.claim(tmp_path / "out", ["b.jpg"], ["alias/b.jpg"], "--draw")
