@@ -4,13 +4,13 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from pipeline.errors import ImageError, PipelineError
+from pipeline.errors import ImageError, InternalError, OutOfMemoryError, PipelineError
 
 if TYPE_CHECKING:
     from pipeline.detector import Detector
     from pipeline.results import Detections, Failure
 
-__all__ = ["Detections", "Detector", "Failure", "ImageError", "PipelineError"]
+__all__ = ["Detections", "Detector", "Failure", "ImageError", "InternalError", "OutOfMemoryError", "PipelineError"]
 
 # Recent ONNX Runtime reports usage to its makers unless this is set before it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -1,34 +1,69 @@
-"""Sharing a few costly tools among threads."""
+"""Sharing work and resources among threads."""
 
 import logging
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from typing import Generic, TypeVar
 
-from pipeline.errors import PipelineError
+from pipeline.errors import OutOfMemoryError
 
 log = logging.getLogger("pipeline")
-Tool = TypeVar("Tool")
+Resource = TypeVar("Resource")
+Value = TypeVar("Value")
 
 
 def cores() -> int:
-    """The processors that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The number of processors that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def look_ahead(futures: Iterable[Future[Value]], depth: int) -> Generator[Value, None, None]:
+    """Yield the futures' results in order, while up to `depth` later ones are under way.
+
+    `futures` should be lazy, so that taking a future is what starts its work. If it raises, the futures already taken
+    yield their results first. Closing this generator cancels those that have not started.
+    """
+    pending: deque[Future[Value]] = deque()
+    upcoming = iter(futures)
+    try:
+        while True:
+            try:
+                pending.append(next(upcoming))
+            except StopIteration:
+                break
+            except Exception:
+                while pending:
+                    yield pending.popleft().result()
+                raise
+            while pending and (len(pending) > depth or pending[0].done()):
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        for future in pending:
+            future.cancel()
 
 
 class Budget:
     """Lets threads work at once only while their sizes add up to `total`. One alone may be larger."""
 
     def __init__(self, total: int) -> None:
-        self._total, self._used = total, 0
-        self._turn, self._freed = threading.Lock(), threading.Condition()
+        self._total = total
+        self._used = 0
+        self._turn = threading.Lock()  # keeps small jobs from starving a large one
+        self._freed = threading.Condition()
 
     @contextmanager
     def hold(self, size: int) -> Iterator[None]:
-        with self._turn, self._freed:  # the turn keeps small jobs from starving a large one
+        """Wait until `size` fits, and count it as used for the length of the block."""
+        with self._turn, self._freed:
             self._freed.wait_for(lambda: not self._used or self._used + size <= self._total)
             self._used += size
         try:
@@ -39,37 +74,47 @@ class Budget:
                 self._freed.notify()
 
 
-class Rack(Generic[Tool]):
-    """Lends up to `limit` tools, made when they are first needed. If memory allows only fewer, those have to do."""
+class ResourcePool(Generic[Resource]):
+    """Lends up to `limit` costly objects, each to one thread at a time.
 
-    def __init__(self, make: Callable[[], Tool], limit: int) -> None:
-        self._make, self._room = make, threading.Semaphore(limit - 1)
-        self._idle: queue.LifoQueue[Tool] = queue.LifoQueue()
+    The first is made at once, and the others when they are needed. If memory allows only fewer, those have to do.
+    """
+
+    def __init__(self, make: Callable[[], Resource], limit: int) -> None:
+        self._make = make
+        self._room = threading.Semaphore(limit - 1)
+        self._idle: queue.LifoQueue[Resource] = queue.LifoQueue()
         self._idle.put(make())
 
-    def fill(self) -> Iterator[Tool]:
-        """Make all the tools now, and lend the idle ones in turn."""
+    @contextmanager
+    def lend(self) -> Iterator[Resource]:
+        """Borrow an object for the length of the block, waiting for one if all are in use."""
+        if self._idle.empty():
+            self._add()
+        resource = self._idle.get()
+        try:
+            yield resource
+        finally:
+            self._idle.put(resource)
+
+    def fill(self) -> Iterator[Resource]:
+        """Make all the objects now, and lend the idle ones in turn."""
         while self._add():
             pass
         with ExitStack() as lent:
-            while not self._idle.empty():
-                yield lent.enter_context(self.lend())
+            while True:
+                try:
+                    resource = self._idle.get_nowait()
+                except queue.Empty:
+                    return
+                lent.callback(self._idle.put, resource)
+                yield resource
 
     def _add(self) -> bool:
         if not self._room.acquire(blocking=False):
             return False
         try:
             self._idle.put(self._make())
-        except PipelineError as error:
+        except OutOfMemoryError as error:
             log.debug("Running with less overlap: %s", error)
         return True
-
-    @contextmanager
-    def lend(self) -> Iterator[Tool]:
-        if self._idle.empty():
-            self._add()
-        tool = self._idle.get()
-        try:
-            yield tool
-        finally:
-            self._idle.put(tool)

@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import groupby, islice
@@ -126,12 +127,13 @@ class Detector:
             window *= -(-self._open().group // window)
         for moving, run in groupby(inputs, _is_video):
             if moving:
-                from pipeline.video.feed import detect
+                from pipeline.video.feed import open_feeds
 
-                paths, gpu = map(os.fspath, run), self._open().gpu if self._decoder != "cpu" else None
-                yield from detect(
-                    paths, self._run_batches, batch=self.batch, stride=stride, keep_frames=keep_frames, gpu=gpu
-                )
+                gpu = self._open().gpu if self._decoder != "cpu" else None
+                options = {"stride": stride, "keep_frames": keep_frames, "bit_depth": self._request.bit_depth}
+                for feed in open_feeds(map(os.fspath, run), gpu=gpu, **options):  # type: ignore[arg-type]
+                    with closing(feed):
+                        yield from feed.in_order(self._run_batches(feed.batches(self.batch), not feed.live))
             else:
                 yield from self._run_batches(_batches(map(admit, run), window), True)
 

@@ -1,18 +1,53 @@
 """Expected failures. Each message gives the cause and the fix, and reaches a terminal without a traceback."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 
 
 class PipelineError(Exception):
-    """The job cannot be done."""
+    """The job cannot be done. The base of all errors that this package raises on purpose."""
 
 
 class ImageError(PipelineError):
     """One input cannot be used; the others can."""
+
+
+class OutOfMemoryError(PipelineError):
+    """The host or the GPU lacks memory. The same call may work later, or with a smaller batch."""
+
+
+class InternalError(PipelineError):
+    """A fault of this package, or of CUDA or TensorRT below it. Nothing is wrong with the input."""
+
+
+def _as_keyword(name: str, value: object) -> str:
+    return name if value is None else f"{name}={value!r}"
+
+
+_spell: Callable[[str, object], str] = _as_keyword
+
+
+def option(name: str, value: object = None) -> str:
+    """An option, for a message, as the caller would write it.
+
+    `option("max_det", 300)` is `max_det=300` for a Python program, and `--max-det 300` on the command line.
+    """
+    return _spell(name, value)
+
+
+@contextmanager
+def options_spelled(spell: Callable[[str, object], str]) -> Iterator[None]:
+    """Make `option` use `spell`, on all threads, for the length of the block."""
+    global _spell
+    previous = _spell
+    _spell = spell
+    try:
+        yield
+    finally:
+        _spell = previous
 
 
 def command(*words: object) -> str:

@@ -43,7 +43,7 @@ def resize(image: np.ndarray, at: Placement) -> np.ndarray:
     return cv2.resize(image, (at.width, at.height), interpolation=cv2.INTER_LINEAR)
 
 
-def lay(image: np.ndarray, at: Placement, pad: int) -> np.ndarray:
+def to_planes(image: np.ndarray, at: Placement, pad: int) -> np.ndarray:
     """An HWC BGR uint8 image as the network's FP32 [3,H,W] RGB input."""
     planes = np.full((3, at.canvas_height, at.canvas_width), pad, np.uint8)
     planes[:, at.top : at.top + at.height, at.left : at.left + at.width] = resize(image, at).transpose(2, 0, 1)[::-1]
@@ -51,9 +51,27 @@ def lay(image: np.ndarray, at: Placement, pad: int) -> np.ndarray:
 
 
 def letterbox(image: np.ndarray, canvas: Canvas) -> tuple[np.ndarray, Placement]:
-    """`place` and `lay` in one step."""
+    """`place` and `to_planes` in one step."""
     at = place(canvas, image.shape[1], image.shape[0])
-    return lay(image, at, canvas.pad), at
+    return to_planes(image, at, canvas.pad), at
+
+
+def box_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Intersection over union of x1, y1, x2, y2 boxes [...,4], broadcast against each other.
+
+    For all pairs of [N,4] and [M,4], pass `first[:, None]` and `second`. Two boxes without area give 0.
+    """
+    top_left = np.maximum(first[..., :2], second[..., :2])
+    bottom_right = np.minimum(first[..., 2:], second[..., 2:])
+    sides = np.maximum(bottom_right - top_left, 0)
+    intersection = sides[..., 0] * sides[..., 1]
+    union = box_area(first) + box_area(second) - intersection
+    return intersection / np.where(union > 0, union, 1)
+
+
+def box_area(boxes: np.ndarray) -> np.ndarray:
+    """The areas of x1, y1, x2, y2 boxes [...,4]."""
+    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
 
 
 def to_source(points: np.ndarray, placements: np.ndarray, clip: bool = True) -> np.ndarray:

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
 
+from pipeline import ownership
 from pipeline.errors import PipelineError
-from pipeline.outputs import folders
 from pipeline.results import Failure
 from pipeline.video import is_live, is_video
 
@@ -119,15 +119,15 @@ class _Finder:
         except OSError as error:
             yield Failure(folder or ".", f"cannot list the folder ({error.strerror}). Check its permissions")
             return
-        if not self._drawings and any(entry.name == folders.MANIFEST for entry in entries):
-            self._unwanted.update(os.path.join(folder, name) for name in folders.written(folder))
+        if not self._drawings and any(entry.name == ownership.MANIFEST for entry in entries):
+            self._unwanted.update(os.path.join(folder, name) for name in ownership.written(folder))
 
         fits = re.compile(fnmatch.translate(pattern)).match
         for entry in entries:
             name, path = entry.name, entry.path if folder else entry.name
             matched = name == pattern or fits(name)
             if name.startswith(".") and not (matched and pattern.startswith(".")):
-                self._passed_over["hidden file"] += bool(matched) and name != folders.MANIFEST
+                self._passed_over["hidden file"] += bool(matched) and name != ownership.MANIFEST
             elif os.path.isdir(path) if entry.is_symlink() else entry.is_dir():
                 if deep and entry.is_symlink() and self._leads_inside(path):
                     self._passed_over["repeated folder"] += 1

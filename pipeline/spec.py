@@ -98,6 +98,7 @@ class Spec:
     extras: int = 0  # E
     fixed_batch: int | None = None  # only for graphs whose batch size cannot be made dynamic
     quantized_from: Origin | None = None  # the float ONNX file, in a graph that `build --int8` calibrated
+    max_det_chosen: bool | None = None  # whether the user set `max_det`; None in files that do not say
 
     @property
     def boundary(self) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from pipeline.cli import main
-from tests.support import data
+from tests.support import DEMO, data
 
 loggers = {}  # TensorRT keeps the first logger that it is given for good
 
@@ -78,10 +78,22 @@ def built(made):
     return lambda source, *flags: made("build", source, ".engine", "--opt-level", 0, *flags)
 
 
+@pytest.fixture(scope="session")
+def tuned(made):
+    """tuned(onnx): an engine at the default level, as users get it. It takes minutes without a timing cache."""
+    return lambda source, *flags: made("build", source, ".engine", *flags)
+
+
 @pytest.fixture(scope="session", params=["onnx", pytest.param("engine", marks=pytest.mark.gpu)])
 def runnable(request, exported, built):
-    """Like `exported`, but once for each back end: the ONNX file, and its FP16 engine."""
+    """Like `exported`, but once for each back end: the ONNX file, and its FP16 engine at level 0."""
     return exported if request.param == "onnx" else lambda *recipe: built(exported(*recipe))
+
+
+@pytest.fixture(scope="session", params=["onnx", pytest.param("engine", marks=pytest.mark.gpu)])
+def demo_model(request, exported, tuned):
+    """The demo model with all defaults, once for each back end: the ONNX file, and its default-level engine."""
+    return exported(DEMO) if request.param == "onnx" else tuned(exported(DEMO))
 
 
 @pytest.fixture(scope="session")

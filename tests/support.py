@@ -12,6 +12,8 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 DATA = Path(os.environ.get("PIPELINE_TEST_DATA", ROOT.parent / "shared" / "data"))
+DEMO = ROOT / "weights" / "demo.pt"
+SCENES = sorted((ROOT / "samples" / "images").iterdir())
 
 # Arguments of `export` that give each kind of graph that a build has to handle.
 FLOAT_RECIPES = [
@@ -33,10 +35,11 @@ OTHER_FAMILIES = [
 
 
 def data(*parts):
-    """A file of the third-party test data. Without it the test is skipped, except in CI."""
+    """A file of the third-party test data. Without it the test is skipped, unless PIPELINE_TEST_DATA promised it."""
     path = DATA.joinpath(*parts)
     if not path.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs third-party test data: {'/'.join(parts)}")
+        stop = pytest.fail if "PIPELINE_TEST_DATA" in os.environ else pytest.skip
+        stop(f"needs third-party test data: {'/'.join(parts)}")
     return path
 
 

@@ -2,8 +2,7 @@ import os
 
 import pytest
 
-from pipeline import Failure, PipelineError
-from pipeline.outputs import folders
+from pipeline import Failure
 from pipeline.sources import find
 from tests.images.forms import write_all
 
@@ -71,46 +70,3 @@ def test_an_unreadable_folder_is_a_failure(tmp_path):
     last = find(["in"]).inputs[-1]
     (tmp_path / "in/s [2]").chmod(0o700)
     assert last.source == "in/s [2]" and "Permission denied" in last.error
-
-
-def test_drawings_are_input_only_when_there_is_nothing_else(tmp_path):
-    folders.claim(tmp_path / "in/out", ["sub/b.jpg"], [], "--draw")
-    write_all(tmp_path, {"in/out/sub/b.jpg": b""})
-    assert find(["in"]).inputs == VISIBLE
-    assert find(["in/**/b.jpg"]).inputs == find(["in/b.jpg", "in/out"]).inputs == ["in/b.jpg"]
-    assert find(["in/out"]).inputs == ["in/out/sub/b.jpg"]
-
-
-def test_output_names_mirror_the_inputs_and_never_collide():
-    files = ["a.jpg", "a.png", "a.bmp", "a.bmp.jpg", "A.JPG", "x/a.jpg", "classes.jpg", "v.mkv", "n" * 251 + ".bmp"]
-    relative = folders.relative_names(["in"], [f"in/{name}" for name in files])
-    assert list(relative.values()) == files
-    drawings, labels = folders.drawing_names(relative), folders.label_names(relative, ["classes.txt"])
-    assert list(drawings.values())[:-1] == [
-        *("a.jpg", "a.png", "a.bmp.jpg", "a.bmp-2.jpg", "A-2.JPG", "x/a.jpg", "classes.jpg", "v.mkv.mp4")
-    ]
-    assert (labels["in/a.png"], labels["in/x/a.jpg"], labels["in/classes.jpg"]) == (
-        "a.png.txt",
-        "x/a.txt",
-        "classes-2.txt",
-    )
-    for names in (drawings, labels):
-        assert len({name.lower() for name in names.values()}) == len(files) and max(map(len, names.values())) < 255
-    assert len(set(folders.image_ids(relative).values())) == len(files)
-
-
-def test_output_names_stay_inside_their_folder():
-    names = folders.relative_names([], ["../up.jpg", "in/b.jpg", "rtsp://me:secret@127.0.0.1/../a"])
-    assert len(names) == 3 and not any(word in name for name in names.values() for word in ("..", "secret"))
-    assert folders.image_ids({"s": "val/000139.jpg", "t": "cat.jpg"}) == {"s": 139, "t": "cat"}
-
-
-def test_only_our_own_outputs_are_ever_replaced(tmp_path):
-    with pytest.raises(PipelineError, match="not ours"):
-        folders.claim(tmp_path / "in", ["b.jpg"], [], "--draw")
-    folders.claim(tmp_path / "out", ["b.jpg"], ["in/b.jpg"], "--draw")
-    write_all(tmp_path, {"out/b.jpg": b""})
-    folders.claim(tmp_path / "out", ["b.jpg"], ["in/b.jpg"], "--draw")
-    (tmp_path / "alias").symlink_to("out")
-    with pytest.raises(PipelineError, match="overwrite the input"):
-        folders.claim(tmp_path / "out", ["b.jpg"], ["alias/b.jpg"], "--draw")

@@ -16,7 +16,7 @@ from pipeline.bench.layers import layer_report
 from pipeline.bench.timing import milliseconds, noise, repeat, spread
 from pipeline.errors import PipelineError
 from pipeline.graph import onnxfile
-from pipeline.graph.inference import session
+from pipeline.graph.inference import open_session
 from pipeline.graph.shapes import Profile, profile_for
 
 
@@ -26,7 +26,7 @@ def bench_onnx(
     start = time.perf_counter()
     model, spec = onnxfile.load(path)
     model = onnxfile.detach_tail(model, spec) if spec else model
-    runner = session(model)
+    runner = open_session(model)
     load_seconds = time.perf_counter() - start
     chosen = {name: usual for name, (_, usual, _) in profile_for(model, spec, batch, shapes, usual_batch=1).items()}
     types = {i.name: onnx.helper.tensor_dtype_to_np_dtype(i.type.tensor_type.elem_type) for i in model.graph.input}
@@ -50,7 +50,7 @@ def bench_onnx(
 
 def _layers(model: onnx.ModelProto, feed: dict[str, np.ndarray]) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
-        runner = session(model, profile=Path(folder) / "profile")
+        runner = open_session(model, profile=Path(folder) / "profile")
         for _ in range(3):
             runner.run(None, feed)
         events = json.loads(Path(runner.end_profiling()).read_bytes())

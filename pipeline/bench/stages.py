@@ -12,7 +12,7 @@ from pipeline.backends.inputs import fit
 from pipeline.backends.onnxruntime.backend import OnnxBackend
 from pipeline.detector import Detector
 from pipeline.errors import PipelineError
-from pipeline.geometry import lay
+from pipeline.geometry import to_planes
 from pipeline.images.decode import read
 from pipeline.outputs.records import json_line, record
 from pipeline.results import Detections
@@ -68,7 +68,7 @@ def bench_stages(detector: Detector, paths: Sequence[str], sample: list[str], se
 def _on_cpu(detector: Detector, backend: Any, files: list[bytes], clock: Clock) -> list[Detections]:
     canvas = detector.spec.canvas
     fitted = clock("decode", lambda: [fit(file, canvas, None) for file in files])
-    planes = clock("preprocess", lambda: [lay(pixels, at, canvas.pad) for pixels, at in fitted])
+    planes = clock("preprocess", lambda: [to_planes(pixels, at, canvas.pad) for pixels, at in fitted])
     each = [[i] for i in range(len(files))] if canvas.smaller else [list(range(len(files)))]
     work = (backend.infer([planes[i] for i in group], [fitted[i].at for i in group], True) for group in each)
     return clock("inference", lambda: [result for results in work for result in results])

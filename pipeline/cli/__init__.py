@@ -12,7 +12,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from pipeline.errors import PipelineError, naming
+from pipeline.cli.arguments import as_flag
+from pipeline.errors import PipelineError, naming, options_spelled
 
 COMMANDS = {
     "export": "turn a checkpoint or a foreign ONNX file into an end-to-end ONNX detector",
@@ -34,7 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that drafts are removed
     try:
         args = _parse(list(sys.argv[1:] if argv is None else argv))
-        status = int(import_module(f"pipeline.cli.{args.command}").run(args))
+        with options_spelled(as_flag):
+            status = int(import_module(f"pipeline.cli.{args.command}").run(args))
         with naming("stdout"):
             sys.stdout.flush()
         return status

@@ -7,6 +7,20 @@ from pathlib import Path
 from pipeline.errors import PipelineError
 
 
+def as_flag(name: str, value: object) -> str:
+    """The library's option `name`, with its value if there is one, as it is typed on the command line."""
+    flag = "--" + name.replace("_", "-")
+    if value is None or value is True:
+        return flag
+    return f"{flag} {value}"
+
+
+def add_overwrite_argument(parser: "argparse._ActionsContainer") -> None:
+    """Add the flag that every command that writes files has."""
+    explanation = "also replace files that this program did not write, or that have been changed since"
+    parser.add_argument("--overwrite", action="store_true", help=explanation)
+
+
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")

@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
 
     from pipeline import sources
     from pipeline.detector import Detector, gpu_for
-    from pipeline.geometry import lay, place
+    from pipeline.geometry import place, to_planes
     from pipeline.graph.shapes import parse_shapes
     from pipeline.images import decode
     from pipeline.models.discover import fp16_twin, model_for
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
             stages = bench_stages(detector, paths, sample := first_images(detector, paths), args.seconds)
             canvas = replace(detector.spec.canvas, smaller=())
         photos = (decode.decode(decode.read(path)) for path in sample[: max(8, detector.batch)])
-        images = np.stack([lay(p, place(canvas, p.shape[1], p.shape[0]), canvas.pad) for p in photos])
+        images = np.stack([to_planes(p, place(canvas, p.shape[1], p.shape[0]), canvas.pad) for p in photos])
 
     if ordinal is None:
         from pipeline.bench.graph import bench_onnx

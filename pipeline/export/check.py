@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from pipeline.errors import PipelineError
-from pipeline.graph.inference import session
+from pipeline.graph.inference import open_session
 from pipeline.graph.onnxfile import detach_tail
 from pipeline.spec import INPUT, Spec
 
@@ -27,7 +27,7 @@ _ROWS = 128  # this many of the best candidates, and as many spread over the res
 
 def check(model: onnx.ModelProto, spec: Spec, reference: Reference) -> None:
     """Raise unless the candidates of `model` are the best predictions of `reference`."""
-    runner = session(detach_tail(model, spec))
+    runner = open_session(detach_tail(model, spec))
     for size in [(spec.canvas.height, spec.canvas.width), *spec.canvas.smaller[-1:]]:
         fault = _trial(runner, spec, reference, size, seed=0)
         # RT-DETR picks its queries by rank, so rounding can swap two that tie. That does not happen twice in a row.

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from pipeline.errors import ImageError, require
-from pipeline.gpu.cuda import Gpu, Pool, call, driver
+from pipeline.gpu.cuda import Gpu, call, driver
+from pipeline.gpu.memory import BufferPool
 from pipeline.images.pictures import DeviceImage
 
 _LEGACY_STREAM = 1
@@ -13,7 +14,7 @@ _LEGACY_STREAM = 1
 
 class GpuArrays:
     def __init__(self, gpu: Gpu) -> None:
-        self._gpu, self._stream, self._pool = gpu, gpu.stream(urgent=True), Pool(gpu)
+        self._gpu, self._stream, self._pool = gpu, gpu.stream(urgent=True), BufferPool(gpu)
 
     def admit(self, array: Any, copy: bool) -> DeviceImage:
         """A uint8 HW or HWC (grey, BGR or BGRA) array, once the work that its producer has queued is done."""

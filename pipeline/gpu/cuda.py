@@ -6,10 +6,8 @@ program's own context (PyCUDA makes one) stays current. Each resource frees itse
 
 import ctypes
 import hashlib
-import queue
 import threading
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import resources
@@ -17,7 +15,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from pipeline.errors import PipelineError, require
+from pipeline.errors import InternalError, OutOfMemoryError, PipelineError, require
 from pipeline.files import cache_dir, write_atomic
 from pipeline.gpu.device import gpu_count
 
@@ -30,8 +28,9 @@ def call(function: Callable[..., tuple], *arguments: Any) -> Any:
     """Call a driver function and return what follows its status."""
     status, *values = function(*arguments)
     if status:
-        full = status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
-        raise PipelineError(OUT_OF_MEMORY if full else f"{function.__name__} failed: {status.name}")
+        if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise OutOfMemoryError(OUT_OF_MEMORY)
+        raise InternalError(f"{function.__name__} failed: {status.name}")
     return values[0] if len(values) == 1 else values
 
 
@@ -115,32 +114,6 @@ Memory = TypeVar("Memory", bound=Buffer)
 def grown(gpu: Gpu, buffer: Memory | None, size: int, kind: type[Memory]) -> Memory:
     """`buffer` if it holds `size` bytes, else a new one with room to spare."""
     return buffer if buffer and buffer.size >= size else kind(gpu, size + size // 4)
-
-
-class Lease:
-    """Device memory that goes back to its `Pool` with the last reference to this object."""
-
-    def __init__(self, buffer: Buffer, shelf: "queue.SimpleQueue[Buffer]") -> None:
-        self._buffer, self._shelf, self.pointer = buffer, shelf, buffer.pointer
-
-    def __del__(self) -> None:
-        self._shelf.put(self._buffer)
-
-
-class Pool:
-    """Recycles short-lived buffers, since freeing one stalls the whole device."""
-
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
-        self._shelves: dict[int, queue.SimpleQueue[Buffer]] = defaultdict(queue.SimpleQueue)
-
-    def borrow(self, size: int) -> Lease:
-        size = 1 << (size - 1).bit_length()
-        shelf = self._shelves[size]
-        try:
-            return Lease(shelf.get_nowait(), shelf)
-        except queue.Empty:
-            return Lease(Buffer(self._gpu, size), shelf)
 
 
 class Stream:

@@ -9,7 +9,7 @@ from pipeline.concurrency import cores
 from pipeline.errors import PipelineError
 
 
-def session(
+def open_session(
     model: onnx.ModelProto, threads: int | None = None, profile: Path | None = None
 ) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()

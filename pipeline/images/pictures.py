@@ -41,3 +41,4 @@ class Frame(NamedTuple):
     time: float  # seconds from the first frame
     pixels: np.ndarray | DeviceImage  # upright HWC BGR, or complete on the GPU (no work pending on any stream)
     image: np.ndarray | None = None  # upright HWC BGR to hand back with the result
+    pixel_aspect: float = 1.0  # a pixel's width over its height, in the upright frame

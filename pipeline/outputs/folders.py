@@ -13,10 +13,9 @@ from pathlib import Path
 
 from pipeline.errors import PipelineError
 from pipeline.files import write_atomic
+from pipeline.ownership import FORMAT, MANIFEST, written
 from pipeline.video import is_live, is_video, public_name
 
-MANIFEST = ".pipeline-outputs"  # in each such folder: the names of what we wrote there
-_FORMAT = b"format 1"
 _LONGEST = 240  # bytes in a name, with room for a number under the usual limit of 255
 
 
@@ -83,15 +82,6 @@ def _distinct(
     return names
 
 
-def written(folder: str | Path) -> set[str]:
-    """What earlier jobs wrote below a folder, as relative paths."""
-    try:
-        version, *names = Path(folder, MANIFEST).read_bytes().split(b"\0")
-    except OSError:
-        return set()
-    return set(map(os.fsdecode, names)) if version == _FORMAT else set()
-
-
 def claim(folder: Path, names: Iterable[str], inputs: Iterable[str], flag: str) -> None:
     """Record that we will write these files. Refuses to replace an input, or anything that is not our own output."""
     if folder.exists() and not folder.is_dir():
@@ -105,7 +95,7 @@ def claim(folder: Path, names: Iterable[str], inputs: Iterable[str], flag: str) 
             raise PipelineError(f"{flag} {folder} would overwrite the input {path}. Name another folder.")
         if name not in ours:
             raise PipelineError(f"{flag} {folder} would overwrite {path}, which is not ours. Name another folder.")
-    write_atomic(folder / MANIFEST, b"\0".join([_FORMAT, *map(os.fsencode, sorted(ours | wanted))]))
+    write_atomic(folder / MANIFEST, b"\0".join([FORMAT, *map(os.fsencode, sorted(ours | wanted))]))
 
 
 def _identity(path: str) -> tuple[int, int] | None:

@@ -11,7 +11,7 @@ from av import VideoFrame
 
 from pipeline.errors import ImageError
 from pipeline.images.pictures import Frame
-from pipeline.results import Failure
+from pipeline.results import Failure, Result
 from pipeline.video import public_name
 from pipeline.video.colour import Converter
 from pipeline.video.container import Video
@@ -39,6 +39,8 @@ class _Camera:
 
 class Cameras:
     """`batches` never waits to fill a batch. Results need no sorting: those of different sources interleave."""
+
+    live = True
 
     def __init__(self, sources: Iterable[str], stride: int, keep_frames: bool) -> None:
         self._stride, self._keep_frames = stride, keep_frames
@@ -124,6 +126,9 @@ class Cameras:
             return shot
         image = shot.convert(shot.frame)
         return Frame(name, shot.number, shot.time, image, image if self._keep_frames else None)
+
+    def in_order(self, results: Iterable[Result]) -> Iterator[Result]:
+        return iter(results)
 
     def close(self) -> None:
         self._stop.set()

@@ -11,7 +11,8 @@ import av
 import numpy as np
 from av.bitstream import BitStreamFilterContext
 
-from pipeline.gpu.cuda import Gpu, Pool, call, driver
+from pipeline.gpu.cuda import Gpu, call, driver
+from pipeline.gpu.memory import BufferPool
 from pipeline.images.pictures import DeviceImage, Frame, Yuv
 from pipeline.video import colour
 from pipeline.video.container import Video
@@ -166,7 +167,7 @@ def _check(pointer: int, first: av.VideoFrame, depth: int, decoder: Decoder) -> 
         raise Unsuited("its first frame differs from the CPU's")
 
 
-def chunks(video: Video, stride: int, gpu: Gpu, pool: Pool) -> Iterator[list[Frame]]:
+def chunks(video: Video, stride: int, gpu: Gpu, pool: BufferPool) -> Iterator[list[Frame]]:
     """Every `stride`-th frame, complete in GPU memory, a few at a time. Raises `Unsuited` at any point."""
     library()
     bitstream = Bitstream(video)

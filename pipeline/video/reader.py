@@ -30,9 +30,9 @@ class Reader:
         self._said: dict[str, str] = {}
         self._gpu, self._pool = gpu, None
         if gpu is not None and not keep_frames:
-            from pipeline.gpu.cuda import Pool
+            from pipeline.gpu.memory import BufferPool
 
-            self._pool = Pool(gpu)
+            self._pool = BufferPool(gpu)
 
     def read(self, source: str) -> Chunks:
         """The wanted frames in order, a few at a time, and then a `Failure` if anything was wrong."""

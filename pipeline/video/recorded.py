@@ -38,6 +38,8 @@ def _bytes(item: Frame | Failure) -> int:
 class Recordings:
     """`batches` feeds the detector, and `in_order` sorts what it gives back. They may run in different threads."""
 
+    live = False
+
     def __init__(self, sources: Iterable[str], reader: Reader, at_once: int) -> None:
         self._sources, self._reader, self._at_once = iter(sources), reader, at_once
         self._begun = 0

@@ -7,7 +7,7 @@ import pytest
 from pipeline.backends.onnxruntime.cropping import crop_branches
 from pipeline.geometry import letterbox
 from pipeline.graph import onnxfile
-from pipeline.graph.inference import session
+from pipeline.graph.inference import open_session
 from pipeline.spec import Canvas
 from tests.support import photos
 
@@ -21,9 +21,9 @@ def test_only_candidates_below_the_threshold_change(exported, recipe):
     model, canvas = onnxfile.detach_tail(model, spec), Canvas(*spec.canvas.least)
     images = np.stack([letterbox(cv2.imread(str(path)), canvas)[0] for path in photos(3)])
     for batch in (images[:1], images[1:]):
-        expected = session(model).run(None, {"images": batch})
+        expected = open_session(model).run(None, {"images": batch})
         for conf in (1.0, *expected[1][0, [1, 40]], 0.0):
-            found = session(crop_branches(model, conf)).run(None, {"images": batch})
+            found = open_session(crop_branches(model, conf)).run(None, {"images": batch})
             passing = expected[1] > conf
             for ours, whole in zip(found[:4], expected, strict=False):
                 assert np.allclose(ours[passing], whole[passing], atol=1e-3)

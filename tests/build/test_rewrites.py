@@ -10,7 +10,7 @@ from pipeline.build.rewrites import for_fp16, for_int8, for_runtime_tail
 from pipeline.build.rewrites.folding import fold_pixels
 from pipeline.geometry import letterbox
 from pipeline.graph import onnxfile
-from pipeline.graph.inference import session
+from pipeline.graph.inference import open_session
 from pipeline.graph.ops import OPSET, Ops, gs, to_graph, to_model
 from tests.support import FLOAT_RECIPES, OTHER_FAMILIES, photos
 
@@ -25,7 +25,9 @@ def test_the_function_is_kept(exported, recipe, rewrite):
         onnxfile.detach_tail(model, spec),
         {"images": letterbox(cv2.imread(str(photos()[0])), spec.canvas)[0][None]},
     )
-    (boxes, scores, *_), (new_boxes, new_scores, *_) = (session(m).run(None, feed) for m in (model, rewrite(model)))
+    (boxes, scores, *_), (new_boxes, new_scores, *_) = (
+        open_session(m).run(None, feed) for m in (model, rewrite(model))
+    )
     assert new_scores == pytest.approx(scores, abs=1e-4) and scores.max() > 0.5
     # Scores that are all but equal may swap places.
     assert abs(boxes[0, :50, None] - new_boxes[0]).max(axis=2).min(axis=1).max() < 0.01
@@ -53,7 +55,7 @@ def test_folding_keeps_the_function_of_any_stem(seed, int8):
     widths = sorted(len(node.inputs[1].values) for node in folded.nodes if node.op == "Conv")
     assert widths == ([5, 6, 8, 14, 32] if int8 else [6, 8, 14, 20])
     feed = {"images": random.normal(size=(2, 3, 24, 40)).astype(np.float32)}
-    (wanted,), (found,) = (session(one).run(None, feed) for one in (model, to_model(folded)))
+    (wanted,), (found,) = (open_session(one).run(None, feed) for one in (model, to_model(folded)))
     assert found == pytest.approx(wanted, rel=1e-3, abs=1e-3)
 
 
@@ -68,7 +70,7 @@ def test_only_a_resize_that_repeats_pixels_becomes_a_transposed_convolution(orig
     graph.outputs = [ops("Relu", ops("Conv", ops.concat([large, images], axis=1), random.normal(size=(4, 8, 1, 1))))]
     graph.outputs[0].dtype = np.float32
     rewritten, feed = for_fp16(model := to_model(graph)), {"images": random.random((1, 3, 8, 12), np.float32)}
-    assert session(rewritten).run(None, feed)[0] == pytest.approx(session(model).run(None, feed)[0], abs=1e-4)
+    assert open_session(rewritten).run(None, feed)[0] == pytest.approx(open_session(model).run(None, feed)[0], abs=1e-4)
     if (origin, rounding) == ("asymmetric", "floor"):  # as PyTorch exports it
         assert "ConvTranspose" in [node.op_type for node in rewritten.graph.node]
 
@@ -79,7 +81,7 @@ def test_two_passes_give_the_candidates_of_one_even_among_ties(exported):
     assert [node.op_type for node in twice.graph.node].count("TopK") == 2
     photo = letterbox(cv2.imread(str(photos()[0])), spec.canvas)[0]
     feed = {"images": np.stack([photo, np.zeros_like(photo)])}  # most cells of a blank image score the same
-    for found, wanted in zip(*(session(one).run(None, feed) for one in (twice, model)), strict=True):
+    for found, wanted in zip(*(open_session(one).run(None, feed) for one in (twice, model)), strict=True):
         assert np.array_equal(found, wanted)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pipeline.build.rewrites import for_fp16, for_int8
-from pipeline.graph.inference import session
+from pipeline.graph.inference import open_session
 from pipeline.graph.ops import OPSET, Ops, gs, to_model
 
 
@@ -77,5 +77,5 @@ class Tangle:
 def test_any_network_keeps_its_function(seed, rewrite):
     network = Tangle(seed)
     feed = {"images": network.random.random((2, 3, 16, 32), np.float32)}
-    (wanted,), (found,) = (session(model, 1).run(None, feed) for model in (network.model, rewrite(network.model)))
+    (wanted,), (found,) = (open_session(model, 1).run(None, feed) for model in (network.model, rewrite(network.model)))
     np.testing.assert_allclose(found, wanted, atol=1e-4 * max(1, abs(wanted).max()))

@@ -12,7 +12,7 @@ from pipeline import Detector
 from pipeline.cli import main
 from pipeline.files import sha256
 from pipeline.graph import onnxfile
-from pipeline.graph.inference import session
+from pipeline.graph.inference import open_session
 from pipeline.spec import Thresholds
 from tests import seeded
 from tests.support import assert_matches, data, photos, reference
@@ -116,7 +116,7 @@ def test_exporting_our_own_file_again_equals_a_fresh_export(export, canvas):
     assert spec == wanted
     assert spec.candidates > spec_of().candidates
     feed = {"images": seeded.probe_pictures(2, spec.canvas.height, spec.canvas.width)}
-    np.testing.assert_equal(session(again).run(None, feed), session(fresh).run(None, feed))
+    np.testing.assert_equal(open_session(again).run(None, feed), open_session(fresh).run(None, feed))
     assert "is built in" in export("weights/small2.onnx", "--imgsz", 64)[1]
 
 
@@ -127,7 +127,10 @@ def test_the_standard_tail_against_torchvision(export, conf, max_det, agnostic):
     model, spec = onnxfile.load(Path("weights/small2.onnx"))
     onnx.checker.check_model(model, full_check=True)
     feed = {"images": seeded.probe_pictures(3, seeded.SIZE, seeded.SIZE)}
-    candidates, whole = session(onnxfile.detach_tail(model, spec)).run(None, feed), session(model).run(None, feed)
+    candidates, whole = (
+        open_session(onnxfile.detach_tail(model, spec)).run(None, feed),
+        open_session(model).run(None, feed),
+    )
     for boxes, scores, classes, (count,), *found in zip(*candidates, *whole, strict=True):
         groups = classes * (not agnostic)
         kept = torchvision.ops.batched_nms(*map(torch.from_numpy, (boxes, scores, groups)), 0.3).numpy()

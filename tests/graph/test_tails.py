@@ -7,7 +7,7 @@ import pytest
 from pipeline import Detector
 from pipeline.geometry import letterbox
 from pipeline.graph import onnxfile
-from pipeline.graph.inference import session
+from pipeline.graph.inference import open_session
 from pipeline.graph.ops import gs, to_model
 from pipeline.graph.tails import PLUGIN, attach_tail
 from pipeline.spec import CLASSES, SCORES
@@ -22,7 +22,7 @@ def test_only_a_list_that_may_have_cost_a_detection_is_flagged(exported, conf, m
     path = exported(ROOT / "weights" / "demo.pt", *flags)
     model, spec = onnxfile.load(path)
     flagged = attach_tail(onnxfile.detach_tail(model, spec), spec, for_engine=True)
-    _, _, scores, _ = session(flagged).run(None, {"images": letterbox(SCENE, spec.canvas)[0][None]})
+    _, _, scores, _ = open_session(flagged).run(None, {"images": letterbox(SCENE, spec.canvas)[0][None]})
     assert (scores[0, -1] == -1) == runs_out
     with Detector(path) as detector:
         assert detector(SCENE).truncated == runs_out
@@ -41,7 +41,7 @@ def test_an_engines_plugin_gets_no_equal_scores_and_its_choices_lead_back_to_the
             tensor.inputs.clear()
             tensor.dtype, tensor.shape = values.dtype, values.shape
         output.dtype, graph.inputs, graph.outputs = np.float32, [tensor for tensor, _ in feed], [output]
-        return session(to_model(graph.copy())).run(None, {tensor.name: values for tensor, values in feed})[0]
+        return open_session(to_model(graph.copy())).run(None, {tensor.name: values for tensor, values in feed})[0]
 
     random = np.random.default_rng(0)
     true = np.sort(random.integers(0, 300, (2, spec.candidates)) / np.float32(300))[:, ::-1].astype("f4")

@@ -1,5 +1,6 @@
 """Small videos whose content and timing are known, made without the package's help."""
 
+from contextlib import closing
 from fractions import Fraction
 
 import av
@@ -7,7 +8,7 @@ import cv2
 import numpy as np
 
 from pipeline.results import Failure
-from pipeline.video.feed import detect
+from pipeline.video.feed import open_feeds
 
 MATRICES = {"601": (6, 0.299, 0.114), "709": (1, 0.2126, 0.0722), "2020": (9, 0.2627, 0.0593)}
 NTSC = Fraction(30000, 1001)
@@ -84,13 +85,15 @@ def cut(path, packet=20):
 def read(*sources, batch=4, stride=1, keep_frames=False, gpu=None, seen=None):
     """The frames themselves, as the detector would get them, and failures. `seen` collects the batches."""
 
-    def run(batches, ahead):
-        for items in batches:
+    def items(feed):
+        for taken in feed.batches(batch):
             if seen is not None:
-                seen.append(items)
-            yield from items
+                seen.append(taken)
+            yield from taken
 
-    return detect(map(str, sources), run, batch=batch, stride=stride, keep_frames=keep_frames, gpu=gpu)
+    for feed in open_feeds(map(str, sources), stride=stride, keep_frames=keep_frames, gpu=gpu):
+        with closing(feed):
+            yield from feed.in_order(items(feed))
 
 
 def split(results):

@@ -18,9 +18,9 @@ from pipeline.backends.onnxruntime.cropping import crop_branches
 from pipeline.backends.request import Request
 from pipeline.concurrency import cores
 from pipeline.errors import ImageError, PipelineError
-from pipeline.geometry import Placement, lay
+from pipeline.geometry import Placement, to_planes
 from pipeline.graph import onnxfile
-from pipeline.graph.inference import session
+from pipeline.graph.inference import open_session
 from pipeline.results import Detections
 from pipeline.spec import INPUT, Spec
 
@@ -38,12 +38,12 @@ class OnnxBackend:
         self.batch = batch or spec.fixed_batch or 1
         # An image for each core is faster than all cores on each image, if there are images enough.
         self.workers = min(cores(), 16)
-        self._sessions = {cores(): session(self._model)}
+        self._sessions = {cores(): open_session(self._model)}
         self._lock = threading.Lock()
 
     def run(self, items: list[Any], alone: bool) -> list[Detections | ImageError]:
         def infer(pixels: Sequence[np.ndarray], placements: Sequence[Placement]) -> list[Detections]:
-            planes = [lay(image, at, self._spec.canvas.pad) for image, at in zip(pixels, placements, strict=True)]
+            planes = [to_planes(image, at, self._spec.canvas.pad) for image, at in zip(pixels, placements, strict=True)]
             return self.infer(planes, placements, alone)
 
         images, results = [], {}
@@ -75,5 +75,5 @@ class OnnxBackend:
         threads = cores() if alone else cores() // self.workers
         with self._lock:
             if threads not in self._sessions:
-                self._sessions[threads] = session(self._model, threads)
+                self._sessions[threads] = open_session(self._model, threads)
             return self._sessions[threads]

@@ -19,7 +19,7 @@ from pipeline.backends.request import Request
 from pipeline.backends.tensorrt.engine import Engine
 from pipeline.backends.tensorrt.runner import Runner
 from pipeline.backends.tensorrt.staging import Stager, groups
-from pipeline.concurrency import Rack, cores
+from pipeline.concurrency import ResourcePool, cores
 from pipeline.errors import ImageError, PipelineError
 from pipeline.geometry import Placement, place
 from pipeline.gpu import nvjpeg, trt
@@ -51,9 +51,9 @@ class TensorRTBackend:
         self._threads = ThreadPoolExecutor(cores(), "pipeline-decode")
         self._arrays, self._line = GpuArrays(self.gpu), Line(self.gpu)
         with self.gpu.current():
-            self.runners = Rack(partial(Runner, engine, spec, request, self.batch), self._RUNNERS)
+            self.runners = ResourcePool(partial(Runner, engine, spec, request, self.batch), self._RUNNERS)
             self._codec = codec = loading.result()
-            self.stagers = Rack(partial(Stager, self.gpu, codec), self.workers)
+            self.stagers = ResourcePool(partial(Stager, self.gpu, codec), self.workers)
         enlargement = max(1, spec.canvas.height * spec.canvas.width / 640**2)  # a larger canvas takes no more memory
         self.group = math.ceil((128 if codec and not codec.hardware else 32) / enlargement)
         where = "the CPU" if not codec else "hardware" if codec.hardware else "the GPU"

@@ -13,7 +13,7 @@ import onnx
 from pipeline import sources
 from pipeline.errors import ImageError, PipelineError
 from pipeline.geometry import letterbox
-from pipeline.graph.inference import session
+from pipeline.graph.inference import open_session
 from pipeline.images import decode
 from pipeline.spec import INPUT, Spec
 
@@ -62,7 +62,7 @@ def run(
     opened = onnx.ModelProto()
     opened.CopyFrom(model)
     opened.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
-    names, runner = [output.name for output in opened.graph.output], session(opened)
+    names, runner = [output.name for output in opened.graph.output], open_session(opened)
     del opened
     for _, alike in groupby((_input(path, spec) for path in paths), key=np.shape):
         while batch := list(islice(alike, spec.fixed_batch or 1)):

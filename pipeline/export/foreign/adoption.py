@@ -20,7 +20,7 @@ from pipeline.export.foreign.source import Source
 from pipeline.export.foreign.stem import merge_focus, take_images
 from pipeline.export.heads.base import Network
 from pipeline.export.simplify import simplify
-from pipeline.graph.inference import session
+from pipeline.graph.inference import open_session
 from pipeline.graph.ops import OPSET, QUANTIZING, Graph, Ops, gs, replace, to_graph, to_model
 from pipeline.spec import MAX_CANDIDATES
 
@@ -86,7 +86,7 @@ def _freeze(anatomy: Anatomy, graph: Graph) -> None:
 
 def _reference(source: Source, found: Recognised, images: np.ndarray) -> list[np.ndarray]:
     """The file's own graph, at its own batch size and opset, on images prepared in NumPy."""
-    runner, count = session(to_model(source.cut(found.head.tensors))), len(images)
+    runner, count = open_session(to_model(source.cut(found.head.tensors))), len(images)
     planes = found.levels.apply(images[np.arange(count + -count % source.batch) % count])
     runs = [runner.run(None, source.feed(part)) for part in np.split(planes, len(planes) // source.batch)]
     raw = dict(zip(found.head.tensors, map(np.concatenate, zip(*runs, strict=True)), strict=True))
@@ -97,7 +97,7 @@ def _reference(source: Source, found: Recognised, images: np.ndarray) -> list[np
     graph.outputs = [ops("Identity", tensor) for tensor in found.head.everything(ops)]
     for output in graph.outputs:
         output.dtype = np.float32
-    arrays = [array[:count] for array in session(to_model(graph)).run(None, raw)]
+    arrays = [array[:count] for array in open_session(to_model(graph)).run(None, raw)]
     return _as_pairs(arrays) if found.head.end_to_end else arrays
 
 

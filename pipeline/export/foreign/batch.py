@@ -5,7 +5,7 @@ import onnx
 
 from pipeline.errors import PipelineError
 from pipeline.export.check import probe_pictures
-from pipeline.graph.inference import session
+from pipeline.graph.inference import open_session
 from pipeline.graph.ops import Node, Ops, Tensor, gs, to_graph, to_model
 from pipeline.spec import INPUT
 
@@ -53,11 +53,11 @@ def _free(ops: Ops, node: Node, shape: list[int], batch: int) -> None:
 def agrees(free: onnx.ModelProto, fixed: onnx.ModelProto, batch: int, size: tuple[int, int]) -> bool:
     """Whether `free`, on batches of other sizes and in another order, gives each image what `fixed` gives it."""
     images = probe_pictures(max(batch, 2), *size)
-    runner = session(fixed)
+    runner = open_session(fixed)
     runs = [runner.run(None, {INPUT: images[start : start + batch]}) for start in range(0, len(images), batch)]
     wanted = [np.concatenate(parts) for parts in zip(*runs, strict=True)]
     try:
-        runner = session(free)
+        runner = open_session(free)
     except PipelineError:
         return False
     for picks in ([1, 0, 1], [0]):

@@ -14,7 +14,7 @@ from pipeline.errors import PipelineError, command
 from pipeline.export.foreign.options import Options
 from pipeline.export.sizes import DEFAULT_SIZE, Size, aligned, show_size
 from pipeline.graph import onnxfile
-from pipeline.graph.inference import session
+from pipeline.graph.inference import open_session
 from pipeline.graph.ops import Graph, gs, to_model
 
 log = logging.getLogger("pipeline")
@@ -92,7 +92,7 @@ class Source:
         model = to_model(graph)
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in also)
         try:
-            return list(session(model).run(None, self.feed(planes)))
+            return list(open_session(model).run(None, self.feed(planes)))
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             fix = "Give the size it was trained at with --imgsz." if self.free_size else "Export it again."
             raise PipelineError(

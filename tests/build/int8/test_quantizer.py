@@ -18,7 +18,7 @@ from pipeline.export.candidates import add_candidates
 from pipeline.export.heads.base import Network
 from pipeline.export.heads.distances import DistanceHead
 from pipeline.graph import onnxfile
-from pipeline.graph.inference import session
+from pipeline.graph.inference import open_session
 from pipeline.graph.ops import Ops, gs, to_graph
 from pipeline.spec import BOXES, CLASSES, EXTRAS, PROTOS, SCORES, Canvas, Origin, Thresholds
 
@@ -214,7 +214,7 @@ def test_onnx_runtime_computes_the_graph_as_written(tmp_path):
     model = quantize(*detector(), Options(tmp_path))
     pixels = {"images": np.float32(cv2.imread(str(tmp_path / "0-0.png")).transpose(2, 0, 1)[None] / 255)}
     (wanted,) = ReferenceEvaluator(onnx.version_converter.convert_version(model, 19)).run([SCORES], pixels)
-    np.testing.assert_allclose(session(model).run([SCORES], pixels)[0], wanted, atol=1e-5)
+    np.testing.assert_allclose(open_session(model).run([SCORES], pixels)[0], wanted, atol=1e-5)
 
 
 def candidates(task, score=0.9, shift=0, count=20, extra=1.0):

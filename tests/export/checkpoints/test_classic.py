@@ -12,7 +12,7 @@ from pipeline.export.checkpoints.classic import layers
 from pipeline.export.checkpoints.classic.folding import fold
 from pipeline.export.checkpoints.load import load
 from pipeline.graph import onnxfile
-from pipeline.graph.inference import session
+from pipeline.graph.inference import open_session
 from pipeline.spec import DETECTIONS
 from tests import seeded
 from tests.support import assert_matches, data, iou, photos, reference, share_found
@@ -43,7 +43,7 @@ def wanted_detections(name):
 
 def assert_matches_vector(path, name):
     pixels, boxes, table = vector(name)
-    runner = session(onnxfile.detach_tail(*onnxfile.load(path)))
+    runner = open_session(onnxfile.detach_tail(*onnxfile.load(path)))
     found_boxes, scores, classes = (out[0] for out in runner.run(None, {"images": pixels / np.float32(255)}))
     np.testing.assert_allclose(scores, np.sort(table.max(1))[::-1][: len(scores)], atol=2e-4)
     near = abs(found_boxes[:, None] - boxes).max(2) <= 0.2

@@ -10,7 +10,7 @@ import torch
 
 from pipeline import Detector
 from pipeline.backends import describe
-from pipeline.graph.inference import session
+from pipeline.graph.inference import open_session
 from tests.export.foreign import zoo
 from tests.export.foreign.graphs import save
 from tests.support import data, iou, photos
@@ -40,7 +40,7 @@ def test_trained_files_find_the_labelled_objects(exported, name):
 
 
 def test_yolo26_keeps_the_rows_that_its_own_top_k_gives(exported):
-    runner = session(onnx.load(data("weights", "yolo26n_int8.onnx")))
+    runner = open_session(onnx.load(data("weights", "yolo26n_int8.onnx")))
     arrays, images = zoo.pictures(640, 3)
     rows = max((runner.run(None, {"images": image[None].numpy()})[0][0] for image in images), key=lambda r: r[4, 4])
     found = max(detect(exported("yolo26n_int8.onnx", "--names", "coco"), arrays), key=len)
