@@ -13,6 +13,7 @@ from pipeline.errors import PipelineError
 
 FORMAT = 1
 METADATA_KEY = "pipeline"
+NETWORK_NAME = "yolo-tensorrt-pipeline"  # of a detector that `build` made, so that its plan is known without a sidecar
 
 # The input: FP32 [B,3,H,W], RGB, 0 to 1. Any other normalisation that a network needs is part of its graph.
 INPUT = "images"
@@ -64,7 +65,7 @@ class Thresholds:
 
     conf: float = 0.25
     iou: float = 0.65
-    max_det: int = 100
+    max_det: int = 1000
     agnostic: bool = False
 
     def __post_init__(self) -> None:
