@@ -1,33 +1,77 @@
-"""Class names, from a model or from the user."""
+"""Class names, from a model or from the user, and COCO's names and category ids."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pipeline.errors import PipelineError
+from pipeline.errors import PipelineError, option
 from pipeline.text import counted, read_text, read_yaml
 
-_YAML = (".yaml", ".yml", ".json")
+_YAML_SUFFIXES = (".yaml", ".yml", ".json")
+_TEXT_SUFFIXES = (".txt", ".names")
 
+# In the order of COCO's category ids from 1 to 90. The ten that it never labelled have a dash.
+_COCO_TABLE = (
+    "person,bicycle,car,motorcycle,airplane,bus,train,truck,boat,traffic light,fire hydrant,-,stop sign,"
+    "parking meter,bench,bird,cat,dog,horse,sheep,cow,elephant,bear,zebra,giraffe,-,backpack,umbrella,-,-,handbag,"
+    "tie,suitcase,frisbee,skis,snowboard,sports ball,kite,baseball bat,baseball glove,skateboard,surfboard,"
+    "tennis racket,bottle,-,wine glass,cup,fork,knife,spoon,bowl,banana,apple,sandwich,orange,broccoli,carrot,"
+    "hot dog,pizza,donut,cake,chair,couch,potted plant,bed,-,dining table,-,-,toilet,-,tv,laptop,mouse,remote,"
+    "keyboard,cell phone,microwave,oven,toaster,sink,refrigerator,-,book,clock,vase,scissors,teddy bear,"
+    "hair drier,toothbrush"
+)
+_COCO_BY_ID = dict(enumerate(_COCO_TABLE.split(","), 1))
+_COCO_LABELLED = {category: name for category, name in _COCO_BY_ID.items() if name != "-"}
 
-def read_names(given: str) -> tuple[str, ...]:
-    """The value of `--names`: a comma-separated list, a text file with a name on each line, or a YAML file."""
-    path = Path(given)
-    if path.suffix.lower() not in (*_YAML, ".txt", ".names") and ("," in given or not path.is_file()):
-        return as_names([name.strip() for name in given.split(",")], "--names")
-    if path.suffix.lower() not in _YAML:
-        return as_names([line.strip() for line in read_text(path).rstrip().splitlines()], path)
-    content = read_yaml(path)
-    return as_names(content.get("names", content) if isinstance(content, dict) else content, path)
+# COCO's names by the number of classes: YOLOs leave out the unused ids, SSD and EfficientDet keep them.
+COCO_NAMES = {
+    80: tuple(_COCO_LABELLED.values()),
+    90: tuple(_COCO_LABELLED.get(category, f"unused{category}") for category in _COCO_BY_ID),
+}
 
 
 def as_names(names: object, where: object) -> tuple[str, ...]:
-    """Names from a list, or from a mapping whose keys are the class ids."""
+    """Class names in the order of their ids.
+
+    Args:
+        names: a list of names, or a mapping from class id (a number or its text) to name.
+        where: what to call their origin in the error.
+
+    Raises:
+        PipelineError: if `names` is neither, if it is empty, or if an id from 0 on has no name.
+    """
     if isinstance(names, Mapping):
         by_id = {str(key): name for key, name in names.items()}
         names = [by_id.get(str(index)) for index in range(len(names))]
-    if not (isinstance(names, list | tuple) and names and all(isinstance(n, str | int) and n != "" for n in names)):
+    if not (isinstance(names, list | tuple) and names and all(map(_is_name, names))):
         raise PipelineError(f"{where} must give one name for each class id from 0, with none missing or empty")
     return tuple(map(str, names))
+
+
+def _is_name(value: object) -> bool:
+    return isinstance(value, str | int) and value != ""
+
+
+def read_names(given: str | Path | Sequence[str] | Mapping[int, str]) -> tuple[str, ...]:
+    """The user's class names: a list, a mapping, "cat,dog", a text file with a name on each line, or a YAML file."""
+    if isinstance(given, Path):
+        return _read_names_file(given)
+    if not isinstance(given, str):
+        return as_names(given, option("names"))
+    path = Path(given)
+    has_file_suffix = path.suffix.lower() in (*_YAML_SUFFIXES, *_TEXT_SUFFIXES)
+    if has_file_suffix or ("," not in given and path.is_file()):
+        return _read_names_file(path)
+    return as_names([name.strip() for name in given.split(",")], option("names"))
+
+
+def _read_names_file(path: Path) -> tuple[str, ...]:
+    if path.suffix.lower() not in _YAML_SUFFIXES:
+        lines = read_text(path).rstrip().splitlines()
+        return as_names([line.strip() for line in lines], path)
+    content = read_yaml(path)
+    if isinstance(content, dict) and "names" in content:
+        content = content["names"]
+    return as_names(content, path)
 
 
 def numbered(count: int) -> tuple[str, ...]:
@@ -35,10 +79,29 @@ def numbered(count: int) -> tuple[str, ...]:
     return tuple(f"class{index}" for index in range(count))
 
 
-def fitting(names: tuple[str, ...], count: int) -> tuple[str, ...]:
+def check_name_count(names: tuple[str, ...], count: int) -> tuple[str, ...]:
+    """The user's `names`, if there is one for each of a model's `count` classes."""
     if len(names) != count:
         raise PipelineError(
-            f"--names gives {counted(len(names), 'name')}, but the model has {counted(count, 'class')}. "
+            f"{option('names')} gives {counted(len(names), 'name')}, but the model has {counted(count, 'class')}. "
             "Give one for each: a list such as cat,dog, or a file that exists."
         )
     return names
+
+
+fitting = check_name_count
+
+
+def coco_category_ids(names: Sequence[str]) -> list[int]:
+    """The category id of each class in a COCO results file.
+
+    A model with COCO's classes gets COCO's own ids, which have gaps; a background class before them gets 0.
+    For any other model they are the class ids.
+    """
+    if list(names) == ["person"]:
+        return [1]
+    for ids in (list(_COCO_LABELLED), list(_COCO_BY_ID)):
+        background = len(names) - len(ids)
+        if background in (0, 1) and names[background] == "person" and names[-1] == "toothbrush":
+            return [0] * background + ids
+    return list(range(len(names)))

@@ -1,7 +1,10 @@
+import json
+
 import pytest
 
-from pipeline.classes import read_names
+from pipeline.classes import COCO_NAMES, coco_category_ids, read_names
 from pipeline.errors import PipelineError
+from tests.support import data
 
 
 @pytest.mark.parametrize(
@@ -50,3 +53,23 @@ def test_files_that_would_shift_or_garble_names(tmp_path, name, content):
 def test_a_missing_file_is_not_taken_for_a_name(tmp_path):
     with pytest.raises(FileNotFoundError):
         read_names(str(tmp_path / "classes.txt"))
+
+
+def test_python_values(tmp_path):
+    (tmp_path / "cats,dogs").write_text("cat\ndog\n")
+    for given in (["cat", "dog"], {1: "dog", 0: "cat"}, tmp_path / "cats,dogs"):
+        assert read_names(given) == ("cat", "dog")
+
+
+@pytest.mark.parametrize("background", [(), ("background",)])
+@pytest.mark.parametrize("count", [80, 90])
+def test_every_way_to_number_cocos_classes_gives_its_own_ids(count, background):
+    categories = json.loads(data("coco-val", "instances.json").read_text())["categories"]
+    names = background + COCO_NAMES[count]
+    ids = dict(zip(names, coco_category_ids(names), strict=True))
+    assert [ids[category["name"]] for category in categories] == [category["id"] for category in categories]
+
+
+def test_other_models_keep_their_class_ids():
+    assert coco_category_ids(["person", "helmet"]) == [0, 1]
+    assert coco_category_ids(["person"]) == [1]  # a pose model, scored on COCO's keypoints

@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx
 
-from pipeline.classes import fitting
+from pipeline.classes import check_name_count
 from pipeline.errors import PipelineError, require
 from pipeline.export.candidates import add_candidates, candidate_count
 from pipeline.export.check import Reference, check
@@ -79,7 +79,7 @@ def _open_checkpoint(source: Path, request: Request) -> tuple[Network, Reference
     from pipeline.export.checkpoints.trace import open_checkpoint
 
     network, reference = open_checkpoint(source, request.size, request.aspect)
-    network.names = fitting(request.names or network.names, len(network.names))
+    network.names = check_name_count(request.names or network.names, len(network.names))
     return network, reference
 
 
@@ -109,6 +109,6 @@ def _change_tail(model: onnx.ModelProto, spec: Spec, request: Request) -> tuple[
     thresholds = replace(spec.thresholds, **request.thresholds)
     rows, columns = canvas.least
     count = candidate_count(thresholds, tail, spec.anchors * rows * columns // (canvas.height * canvas.width))
-    names = fitting(request.names or spec.names, len(spec.names))
+    names = check_name_count(request.names or spec.names, len(spec.names))
     spec = replace(spec, names=names, tail=tail, thresholds=thresholds, candidates=count)
     return attach_tail(onnxfile.detach_tail(model, spec), spec), spec
