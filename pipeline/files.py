@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from pipeline.errors import PipelineError
 
@@ -34,15 +35,47 @@ def write_atomic(path: Path, data: bytes | memoryview) -> None:
         os.fsync(file.fileno())
 
 
-def sha256(path: Path) -> str:
+def is_regular(path: Path) -> bool:
+    """Whether output to this path is, or will be, an ordinary file, unlike a pipe or /dev/stdout."""
+    if str(path).startswith(("/dev/std", "/dev/fd/", "/proc/")):
+        return False
+    return path.is_file() or not path.exists()
+
+
+def identity(file: str | os.PathLike[str] | int) -> tuple[int, int] | None:
+    """The device and inode of a path or descriptor, which all links to one file share. None if there is no file."""
+    try:
+        status = os.stat(file)  # noqa: PTH116
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino
+
+
+def lock(file: BinaryIO, *, shared: bool = False, wait: bool = True) -> bool:
+    """Lock a file until it is closed. Returns False if `wait` is off and somebody else holds the lock."""
+    try:
+        import fcntl
+
+        kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+        fcntl.flock(file, kind if wait else kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except (ImportError, OSError):
+        pass  # not every system or file system has locks
+    return True
+
+
+def sha256(path: str | Path) -> str:
+    """The SHA-256 of a file's content, in hexadecimal."""
     digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        while block := file.read(1 << 16):
             digest.update(block)
     return digest.hexdigest()
 
 
 def refuse_lfs_pointer(path: Path) -> None:
+    """Raise a `PipelineError` for the small text file that Git LFS leaves in place of a model."""
     with path.open("rb") as file:
         if file.read(64).startswith(b"version https://git-lfs"):
             raise PipelineError(f"{path} is a Git LFS pointer, not the model. Fetch that with: git lfs pull")

@@ -12,8 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pipeline.errors import PipelineError
-from pipeline.files import write_atomic
-from pipeline.ownership import FORMAT, MANIFEST, written
+from pipeline.ownership import Entry, ManifestWriter, written
 from pipeline.video import is_live, is_video, public_name
 
 _LONGEST = 240  # bytes in a name, with room for a number under the usual limit of 255
@@ -95,7 +94,9 @@ def claim(folder: Path, names: Iterable[str], inputs: Iterable[str], flag: str) 
             raise PipelineError(f"{flag} {folder} would overwrite the input {path}. Name another folder.")
         if name not in ours:
             raise PipelineError(f"{flag} {folder} would overwrite {path}, which is not ours. Name another folder.")
-    write_atomic(folder / MANIFEST, b"\0".join([FORMAT, *map(os.fsencode, sorted(ours | wanted))]))
+    folder.mkdir(parents=True, exist_ok=True)
+    with ManifestWriter(folder) as manifest:
+        manifest.add(map(Entry, sorted(wanted)))
 
 
 def _identity(path: str) -> tuple[int, int] | None:
