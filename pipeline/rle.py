@@ -5,9 +5,16 @@ as its difference to the run two before it. Each number is written in signed 5-b
 on all groups but the last, and offset by 48 into ASCII.
 """
 
+from itertools import pairwise
+
 import numpy as np
 
-_GROUPS = np.arange(7)  # 35 bits hold any run
+_BITS = 5  # in a group
+_VALUE = 0b011111
+_SIGN = 0b010000  # in a number's last group
+_MORE = 0b100000
+_ASCII_OFFSET = 48
+_LIMITS = _SIGN << _BITS * np.arange(7)  # the least number that 1, 2, ... groups cannot hold; 7 hold any run
 
 
 def encode(edges: np.ndarray, counts: np.ndarray, areas: np.ndarray) -> list[str]:
@@ -16,31 +23,74 @@ def encode(edges: np.ndarray, counts: np.ndarray, areas: np.ndarray) -> list[str
     `edges` lists, mask after mask, the rising column-major positions below its area at which a mask's value changes;
     mask i has `counts[i]` of them and `areas[i]` pixels.
     """
-    ends = np.cumsum(counts)
-    positions = np.insert(edges.astype(np.int64), ends, areas)
-    firsts = ends - counts + np.arange(len(counts))
-    runs = np.diff(positions, prepend=0)
-    runs[firsts] = positions[firsts]
-    rank = np.arange(len(runs)) - np.repeat(firsts, counts + 1)
-    values = np.where(rank > 2, runs - np.roll(runs, 2), runs)
+    last_edges = np.cumsum(counts)
+    run_ends = np.insert(edges.astype(np.int64), last_edges, areas)
+    first_runs = last_edges - counts + np.arange(len(counts))
+    runs = np.diff(run_ends, prepend=0)
+    runs[first_runs] = run_ends[first_runs]
+    place_in_mask = np.arange(len(runs)) - np.repeat(first_runs, counts + 1)
+    numbers = np.where(place_in_mask > 2, runs - np.roll(runs, 2), runs)
 
-    lengths = np.searchsorted(16 << 5 * _GROUPS, np.where(values < 0, ~values, values), side="right") + 1
+    magnitudes = np.where(numbers < 0, ~numbers, numbers)
+    lengths = np.searchsorted(_LIMITS, magnitudes, side="right") + 1
     starts = np.cumsum(lengths) - lengths
-    group = np.arange(lengths.sum()) - np.repeat(starts, lengths)
-    letters = (np.repeat(values, lengths) >> 5 * group & 31) + 48 + 32
-    letters[starts + lengths - 1] -= 32
-    text = letters.astype(np.uint8).tobytes().decode()
-    cuts = [*starts[firsts].tolist(), len(text)]
-    return [text[cuts[i] : cuts[i + 1]] for i in range(len(counts))]
+    shifts = _BITS * (np.arange(lengths.sum()) - np.repeat(starts, lengths))
+    groups = ((np.repeat(numbers, lengths) >> shifts) & _VALUE) | _MORE
+    groups[starts + lengths - 1] -= _MORE
+    text = (groups + _ASCII_OFFSET).astype(np.uint8).tobytes().decode()
+    cuts = [*starts[first_runs].tolist(), len(text)]
+    return [text[start:end] for start, end in pairwise(cuts)]
 
 
 def decode(text: str, height: int, width: int) -> np.ndarray:
-    """One mask as bool [height,width]."""
-    letters = np.frombuffer(text.encode(), np.uint8).astype(np.int64) - 48
-    lasts = np.flatnonzero(letters < 32)
+    """Decode one mask to bool [height,width]."""
+    return _paint(_runs(text), height, width)
+
+
+def decode_box(text: str, height: int, width: int) -> tuple[np.ndarray, int, int]:
+    """Decode only the smallest rectangle that holds a mask, at a cost that does not depend on the image's size.
+
+    Returns:
+        The rectangle as bool [rows,columns], and its left and top in the image. An empty mask gives [0,0] at 0, 0.
+    """
+    run_ends = np.cumsum(_runs(text))
+    ends = run_ends[1::2]  # of the foreground runs
+    starts = run_ends[::2][: len(ends)]
+    filled = ends > starts
+    if not filled.any():
+        return np.zeros((0, 0), bool), 0, 0
+    first_columns, first_rows = np.divmod(starts[filled], height)
+    last_columns, last_rows = np.divmod(ends[filled] - 1, height)
+
+    left = int(first_columns[0])
+    columns = int(last_columns[-1]) + 1 - left
+    if (first_columns < last_columns).any():  # a run goes on from the bottom of one column to the top of the next
+        top = 0
+        rows = height
+    else:
+        top = int(first_rows.min())
+        rows = int(last_rows.max()) + 1 - top
+
+    edges = np.empty(2 * len(first_rows), np.int64)
+    edges[::2] = (first_columns - left) * rows + first_rows - top
+    edges[1::2] = (last_columns - left) * rows + last_rows - top + 1
+    return _paint(np.diff(edges, prepend=0, append=rows * columns), rows, columns), left, top
+
+
+def _runs(text: str) -> np.ndarray:
+    groups = np.frombuffer(text.encode(), np.uint8).astype(np.int64) - _ASCII_OFFSET
+    lasts = np.flatnonzero(groups < _MORE)
     lengths = np.diff(lasts, prepend=-1)
     starts = lasts - lengths + 1
-    group = np.arange(len(letters)) - np.repeat(starts, lengths)
-    runs = np.add.reduceat((letters & 31) << 5 * group, starts) - ((letters[lasts] >> 4) << 5 * lengths)
-    runs[1::2], runs[2::2] = np.cumsum(runs[1::2]), np.cumsum(runs[2::2])
-    return np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(width, height).T
+    shifts = _BITS * (np.arange(len(groups)) - np.repeat(starts, lengths))
+    runs = np.add.reduceat((groups & _VALUE) << shifts, starts)
+    negative = groups[lasts] >= _SIGN
+    runs[negative] -= 1 << (_BITS * lengths[negative])
+    runs[1::2] = np.cumsum(runs[1::2])
+    runs[2::2] = np.cumsum(runs[2::2])
+    return runs
+
+
+def _paint(runs: np.ndarray, height: int, width: int) -> np.ndarray:
+    foreground = np.arange(len(runs)) % 2 == 1
+    return np.repeat(foreground, runs).reshape(width, height).T

@@ -14,7 +14,7 @@ import numpy as np
 
 from pipeline.concurrency import Budget
 from pipeline.errors import ImageError, PipelineError
-from pipeline.images.formats import from_pillow, identify, pillow_orientation
+from pipeline.images.formats import Encoded, from_pillow, identify, pillow_orientation
 from pipeline.images.jpeg import MAX_PIXELS
 from pipeline.images.samples import to_8_bits
 
@@ -56,17 +56,21 @@ def decode(data: bytes, bit_depth: int | None = None) -> np.ndarray:
     """An encoded image; of an animation or a file with pages, the first. `bit_depth` concerns samples over 8 bits."""
     if not data:
         raise ImageError("it is empty. Copy or download it again")
-    with _damage_reported():
-        encoded = identify(bytes(data))
-        _check_size(encoded.width, encoded.height)
-        with _decoding.hold(encoded.width * encoded.height):
-            return upright(from_array(encoded.load(), bit_depth), encoded.orientation)
+    with damage_reported():
+        return load(identify(bytes(data)), bit_depth)
+
+
+def load(encoded: Encoded, bit_depth: int | None) -> np.ndarray:
+    """Decode an image whose header has been read, within the limits on size and memory."""
+    _check_size(encoded.width, encoded.height)
+    with _decoding.hold(encoded.width * encoded.height):
+        return upright(from_array(encoded.load(), bit_depth), encoded.orientation)
 
 
 def from_pil(image: "Image.Image", bit_depth: int | None = None) -> np.ndarray:
     """What `decode` gives for the image's file: its EXIF orientation is applied."""
     _check_size(*image.size)
-    with _loading[id(image) // 64 % len(_loading)], _damage_reported():  # Pillow loads lazily, and not thread-safely
+    with _loading[id(image) // 64 % len(_loading)], damage_reported():  # Pillow loads lazily, and not thread-safely
         file = getattr(image, "fp", None)
         if file and not image.tell() and image.mode in ("RGB", "RGBA") and ";16" in str(getattr(image, "tile", "")):
             file.seek(0)  # Pillow would keep only the high bytes, which leaves 12-bit data black
@@ -108,7 +112,7 @@ def _check_size(width: int, height: int) -> None:
 
 
 @contextmanager
-def _damage_reported() -> Iterator[None]:
+def damage_reported() -> Iterator[None]:
     try:
         yield
     except PipelineError:

@@ -9,7 +9,7 @@ import struct
 import zlib
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -76,7 +76,7 @@ def _jpeg_pixels(data: bytes, found: jpeg.Layout) -> np.ndarray:
         except ValueError as error:
             if tidy and (not _harmless(str(error)) or jpeg.has_hole(data, 0, len(data))):
                 raise
-    return from_pillow(_pillow("JPEG", data))
+    return from_pillow(open_with_pillow("JPEG", io.BytesIO(data)))
 
 
 def _harmless(complaint: str) -> bool:
@@ -145,7 +145,7 @@ def _tiff(data: bytes) -> Encoded:
         raise ImageError(f"it has {bands} bands and does not say which are red, green and blue. {_PLAIN_TIFF}")
     # Pillow cuts deep colour to 8 bits and has a pixel limit of its own. Both libraries apply the orientation.
     if bits <= 8 and width * height <= (Image.MAX_IMAGE_PIXELS or jpeg.MAX_PIXELS):
-        return Encoded(width, height, lambda: from_pillow(_pillow("TIFF", data)))
+        return Encoded(width, height, lambda: from_pillow(open_with_pillow("TIFF", io.BytesIO(data))))
     # OpenCV misreads some of these without a word.
     for kind, applies in {
         "separate colour planes": bands > 1 and tags.get(tiff.PLANAR_CONFIGURATION) == 2,
@@ -163,7 +163,7 @@ def _pnm(data: bytes, header: re.Match[bytes]) -> Encoded:
 
     def load() -> np.ndarray:
         if white < 255:
-            return from_pillow(_pillow("PPM", data))
+            return from_pillow(open_with_pillow("PPM", io.BytesIO(data)))
         if len(data) <= header.end() + width * height * (3 if kind in b"36" else 1) * (2 if white > 255 else 1):
             raise ValueError("the data stops before its last row")
         samples = _opencv(data)
@@ -184,7 +184,7 @@ def _other(data: bytes) -> Encoded:
     if name is None:
         start = "; it looks like a web page" if data[:64].lstrip().startswith(b"<") else ""
         raise ImageError(f"it is not a {FORMATS} image{start}. Convert it, or copy or download it again")
-    image = _pillow(name, data)
+    image = open_with_pillow(name, io.BytesIO(data))
     return Encoded(*image.size, lambda: from_pillow(image), pillow_orientation(image))
 
 
@@ -196,9 +196,9 @@ def _plugins() -> dict:
     return Image.OPEN
 
 
-def _pillow(name: str, data: bytes) -> "Image.Image":
+def open_with_pillow(name: str, file: BinaryIO) -> "Image.Image":
     """Not through `Image.open`, whose pixel limit is a setting of the whole process."""
-    return _plugins()[name][0](io.BytesIO(data))
+    return _plugins()[name][0](file)
 
 
 def pillow_orientation(image: "Image.Image") -> int:

@@ -206,7 +206,7 @@ def test_the_pixel_limit_is_checked_from_the_header_under_a_memory_cap(tmp_path)
     }
     program = """if True:
         import resource, sys, cv2, PIL.Image
-        from pipeline.media.decode import ImageError, decode, read
+        from pipeline.images.decode import ImageError, decode, read
         PIL.Image.init()
         used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + 150_000_000,) * 2)
