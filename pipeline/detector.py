@@ -11,6 +11,7 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
+from pipeline.backends import choose_gpu
 from pipeline.backends.base import Backend
 from pipeline.backends.inputs import Fitted, fit, on_gpu
 from pipeline.backends.request import Request, thresholds_for, wanted_classes
@@ -19,7 +20,7 @@ from pipeline.backends.tensorrt.foreign import recognise
 from pipeline.errors import ImageError, PipelineError, command
 from pipeline.gpu.device import wake
 from pipeline.images.pictures import Frame
-from pipeline.models.files import EngineFile, is_engine
+from pipeline.models.files import EngineFile
 from pipeline.results import Detections, Failure, Result
 from pipeline.spec import BIT_DEPTHS, MAX_CANDIDATES, Spec
 from pipeline.video import is_video
@@ -56,7 +57,7 @@ class Detector:
         lift_thresholds: bool = False,
     ) -> None:
         path = Path(model)
-        ordinal = gpu_for(path, device)
+        ordinal = choose_gpu(path, device)
         if decoder not in ("auto", "gpu", "cpu"):
             raise PipelineError(f"the decoder must be auto, gpu or cpu, not {decoder!r}")
         if bit_depth not in (None, *BIT_DEPTHS):
@@ -208,21 +209,6 @@ class Detector:
                     result.frame, result.time, result.image = item.number, item.time, item.image
             results.append(Failure(source, str(result)) if isinstance(result, ImageError) else result)
         return results
-
-
-def gpu_for(model: Path, device: str | int) -> int | None:
-    """The GPU on which an engine is to run, or None for an ONNX file."""
-    numbered = str(device).isdecimal()
-    if not numbered and device not in ("auto", "cpu"):
-        raise PipelineError(f"the device must be auto, cpu or a GPU's number, not {device!r}")
-    if is_engine(model):
-        if device == "cpu":
-            raise PipelineError(f"{model} is an engine, which needs a GPU. On the CPU, use its ONNX file.")
-        return int(device) if numbered else 0
-    if numbered:
-        open_gpu(int(device))  # a missing GPU or TensorRT is the first thing to mend
-        raise PipelineError(f"an ONNX file runs on the CPU. For a GPU, first run: {command('build', model)}")
-    return None
 
 
 def _is_video(item: Any) -> bool:

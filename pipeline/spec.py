@@ -5,9 +5,10 @@ It travels as JSON, in the ONNX metadata under `METADATA_KEY` and in the sidecar
 
 import json
 import types
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from pipeline.errors import PipelineError
 
@@ -18,15 +19,17 @@ NETWORK_NAME = "yolo-tensorrt-pipeline"  # of a detector that `build` made, so t
 # The input: FP32 [B,3,H,W], RGB, 0 to 1. Any other normalisation that a network needs is part of its graph.
 INPUT = "images"
 
-# The boundary between the candidates and the tail. K rows per image, best score first.
-BOXES = "cand_boxes"  # FP32 [B,K,4]: x1, y1, x2, y2 on the canvas; for "obb", before rotation about the centre
-SCORES = "cand_scores"  # FP32 [B,K]
-CLASSES = "cand_classes"  # INT32 [B,K]
-EXTRAS = "cand_extras"  # FP32 [B,K,E]: mask coefficients, (x, y, confidence) per keypoint, or the angle in radians
-PROTOS = "protos"  # FP32 [B,E,h,w]: mask prototypes that span the canvas
+# The boundary between the candidates and the tail: K rows per image, best score first. See `output_layouts`.
+BOXES = "cand_boxes"  # x1, y1, x2, y2 on the canvas; for "obb", before rotation about the centre
+SCORES = "cand_scores"
+CLASSES = "cand_classes"
+EXTRAS = "cand_extras"  # mask coefficients, (x, y, confidence) per keypoint, or the angle in radians
+PROTOS = "protos"  # mask prototypes that span the canvas
 
-# What the tails yield: INT32 [B,1], FP32 [B,max_det,4], FP32 [B,max_det] and INT32 [B,max_det].
+# What the tails yield.
 DETECTIONS = ("num_dets", "det_boxes", "det_scores", "det_classes")
+# An engine's last score for an image whose candidates ran out. That row is padding in just this case.
+RAN_OUT = -1.0
 
 MAX_CANDIDATES = 3840  # the limit of TensorRT's TopK
 BIT_DEPTHS = range(8, 17)  # how many bits of a 16-bit image a user can say are in use
@@ -106,6 +109,43 @@ class Spec:
         """The tensors at which the tail is attached."""
         extra = {"detect": (), "segment": (EXTRAS, PROTOS)}.get(self.task, (EXTRAS,))
         return (BOXES, SCORES, CLASSES, *extra)
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """The outputs of the whole graph."""
+        return self.boundary if self.tail == "runtime" else DETECTIONS
+
+    @property
+    def max_det_is_users(self) -> bool:
+        """Whether the user set `max_det` at export. In a file that does not say, the default was 100."""
+        if self.max_det_chosen is None:
+            return self.thresholds.max_det != 100
+        return self.max_det_chosen
+
+
+class TensorLayout(NamedTuple):
+    """A tensor's type, and its shape for one image."""
+
+    dtype: Literal["float32", "int32"]
+    shape: tuple[int | None, ...]  # None where only the graph knows the size
+
+
+def output_layouts(spec: Spec, names: Iterable[str]) -> dict[str, TensorLayout]:
+    """The layouts of the named tensors of the boundary or the tail. In a graph, the batch comes before each shape."""
+    kept = spec.thresholds.max_det
+    count, boxes, scores, classes = DETECTIONS
+    table = {
+        BOXES: TensorLayout("float32", (spec.candidates, 4)),
+        SCORES: TensorLayout("float32", (spec.candidates,)),
+        CLASSES: TensorLayout("int32", (spec.candidates,)),
+        EXTRAS: TensorLayout("float32", (spec.candidates, spec.extras)),
+        PROTOS: TensorLayout("float32", (spec.extras, None, None)),
+        count: TensorLayout("int32", (1,)),
+        boxes: TensorLayout("float32", (kept, 4)),
+        scores: TensorLayout("float32", (kept,)),
+        classes: TensorLayout("int32", (kept,)),
+    }
+    return {name: table[name] for name in names}
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import Any
 
 from pipeline.cli.arguments import as_flag
 from pipeline.errors import PipelineError, naming, options_spelled
@@ -28,11 +29,12 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit 0: all done. 1: finished, but some inputs failed. 2: could not do the job."""
     _fill_closed_streams()
-    log, handler = logging.getLogger("pipeline"), logging.StreamHandler()
+    log = logging.getLogger("pipeline")
+    handler = logging.StreamHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that drafts are removed
+    previous_handlers = _unwind_on_signals()
     try:
         args = _parse(list(sys.argv[1:] if argv is None else argv))
         with options_spelled(as_flag):
@@ -55,13 +57,27 @@ def main(argv: Sequence[str] | None = None) -> int:
         log.error("error: %s", error)
         return 2
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, previous in previous_handlers.items():
+            signal.signal(number, previous)
         log.removeHandler(handler)
         log.propagate = True
         try:
             sys.stdout.flush()
         except OSError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush complains again
+
+
+def _unwind_on_signals() -> dict[signal.Signals, Any]:
+    """Treat a request to stop, or a closed terminal, like Ctrl-C, so that files are finished or removed.
+
+    Returns the handlers that were replaced. A signal that is ignored, as under nohup, stays so.
+    """
+    numbers = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
+    return {
+        number: signal.signal(number, signal.default_int_handler)
+        for number in numbers
+        if signal.getsignal(number) != signal.SIG_IGN
+    }
 
 
 def _parse(words: list[str]) -> argparse.Namespace:

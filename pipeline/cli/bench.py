@@ -26,14 +26,15 @@ def run(args: argparse.Namespace) -> int:
     import numpy as np
 
     from pipeline import sources
-    from pipeline.detector import Detector, gpu_for
+    from pipeline.backends import choose_gpu
+    from pipeline.detector import Detector
     from pipeline.geometry import place, to_planes
     from pipeline.graph.shapes import parse_shapes
     from pipeline.images import decode
     from pipeline.models.discover import fp16_twin, model_for
 
     model, shapes = model_for("detect", args.model, args.device), parse_shapes(args.shapes)
-    ordinal = gpu_for(model, args.device)
+    ordinal = choose_gpu(model, args.device)
     if not 0 < args.seconds < 3600:
         raise PipelineError(f"--seconds must be between 0 and 3600, not {args.seconds}")
     if shapes and (args.batch or args.source):

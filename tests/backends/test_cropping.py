@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 import pytest
 
-from pipeline.backends.onnxruntime.cropping import crop_branches
+from pipeline.backends.onnxruntime.cropping import MIN_SCORE, crop_branches
 from pipeline.geometry import letterbox
 from pipeline.graph import onnxfile
 from pipeline.graph.inference import open_session
@@ -23,7 +23,7 @@ def test_only_candidates_below_the_threshold_change(exported, recipe):
     for batch in (images[:1], images[1:]):
         expected = open_session(model).run(None, {"images": batch})
         for conf in (1.0, *expected[1][0, [1, 40]], 0.0):
-            found = open_session(crop_branches(model, conf)).run(None, {"images": batch})
+            found = open_session(crop_branches(model)).run(None, {"images": batch, MIN_SCORE: np.float32([conf])})
             passing = expected[1] > conf
             for ours, whole in zip(found[:4], expected, strict=False):
                 assert np.allclose(ours[passing], whole[passing], atol=1e-3)

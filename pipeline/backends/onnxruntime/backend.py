@@ -14,7 +14,7 @@ from pipeline.backends.finish import finish
 from pipeline.backends.inputs import fit
 from pipeline.backends.masks import trace_on_cpu
 from pipeline.backends.nms import select_batch
-from pipeline.backends.onnxruntime.cropping import crop_branches
+from pipeline.backends.onnxruntime.cropping import MIN_SCORE, crop_branches
 from pipeline.backends.request import Request
 from pipeline.concurrency import cores
 from pipeline.errors import ImageError, PipelineError
@@ -34,7 +34,7 @@ class OnnxBackend:
         if batch and spec.fixed_batch and batch > spec.fixed_batch:
             raise PipelineError(f"this model takes at most {spec.fixed_batch} images at once, not {batch}")
         self._spec, self._request = spec, request
-        self._model = crop_branches(onnxfile.detach_tail(model, spec), request.thresholds.conf)
+        self._model = crop_branches(onnxfile.detach_tail(model, spec))
         self.batch = batch or spec.fixed_batch or 1
         # An image for each core is faster than all cores on each image, if there are images enough.
         self.workers = min(cores(), 16)
@@ -67,7 +67,13 @@ class OnnxBackend:
     def infer(self, planes: list[np.ndarray], placements: Sequence[Placement], alone: bool) -> list[Detections]:
         spec = self._spec
         planes += planes[-1:] * ((spec.fixed_batch or 0) - len(planes))
-        outputs = self._session(alone).run(None, {INPUT: np.stack(planes) if len(planes) > 1 else planes[0][None]})
+        outputs = self._session(alone).run(
+            None,
+            {
+                INPUT: np.stack(planes) if len(planes) > 1 else planes[0][None],
+                MIN_SCORE: np.array([self._request.thresholds.conf], np.float32),
+            },
+        )
         trace = partial(trace_on_cpu, outputs[4]) if spec.task == "segment" else None
         return finish(select_batch(spec, self._request, outputs), placements, spec, self._request, trace)
 

@@ -9,15 +9,19 @@ import onnx
 
 from pipeline.graph.ops import Node, Ops, Tensor, activated_convolution, geometry, gs, producer, to_graph, to_model
 
+MIN_SCORE = "min_score"  # the input that takes the threshold: FP32 [1]
 
-def crop_branches(model: onnx.ModelProto, conf: float) -> onnx.ModelProto:
-    """`model` ends at the candidates. A head that is not laid out as YOLOv8's is left as it is."""
+
+def crop_branches(model: onnx.ModelProto) -> onnx.ModelProto:
+    """`model` ends at the candidates. It gains the input `MIN_SCORE`, which only a head like YOLOv8's uses."""
     graph = to_graph(model)
+    min_score = gs.Variable(MIN_SCORE, np.float32, [1])
+    graph.inputs.append(min_score)
     sigmoid = _upstream(graph.outputs[1], "Identity", "Sigmoid")
     if sigmoid is None or (top := producer(sigmoid.inputs[0], "TopK")) is None:
-        return model
+        return to_model(graph)
     ops, index = Ops(graph), top.outputs[1]
-    passing = ops("Greater", graph.outputs[1], float(conf))
+    passing = ops("Greater", graph.outputs[1], min_score)
     picks = [pick for add in index.outputs if add.op == "Add" for pick in add.outputs[0].outputs if pick.op == "Gather"]
     for pick in picks:
         branches = [_branch(level) for level in _maps(pick.inputs[0])]
