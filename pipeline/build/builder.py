@@ -4,21 +4,22 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from concurrent.futures import Future, wait
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import onnx
 
 from pipeline.build.precision import half_and_exact, is_quantized, to_half
 from pipeline.build.rewrites import for_fp16, for_runtime_tail
-from pipeline.errors import PipelineError
-from pipeline.files import write_atomic
+from pipeline.build.timing_cache import TimingCache
+from pipeline.errors import PipelineError, option
 from pipeline.gpu import trt
 from pipeline.graph.shapes import Profile
 from pipeline.graph.tails import attach_tail
-from pipeline.spec import Precision, Spec
+from pipeline.spec import NETWORK_NAME, Precision, Spec
 
 if TYPE_CHECKING:
     from pipeline.gpu.cuda import Gpu
@@ -27,105 +28,138 @@ log = logging.getLogger("pipeline")
 HEARTBEAT_SECONDS = 15
 
 
+class BuilderInterrupted(KeyboardInterrupt):
+    """Ctrl-C while TensorRT was building. It cannot be stopped, and may crash the interpreter's normal exit."""
+
+
 @dataclass(frozen=True)
 class Settings:
+    """What the builder is told, besides the graph and its shapes."""
+
     precision: Precision = "fp16"
     opt_level: int = 3
     workspace_mib: int | None = None  # TensorRT's default is all of the GPU's memory
     timing_cache: Path | None = None
 
 
-def prepare(model: onnx.ModelProto, spec: Spec | None, profile: Profile, settings: Settings) -> tuple[Any, Any, Any]:
-    """TensorRT's builder, network (with its parser, which owns the weights) and configuration.
+class ParsedNetwork(NamedTuple):
+    network: Any
+    parser: Any  # owns the weights, so it must outlive the build
 
-    With a `spec`, the graph must end at the candidates.
+
+class Prepared(NamedTuple):
+    """TensorRT's objects for one build."""
+
+    builder: Any
+    parsed: ParsedNetwork
+    config: Any
+
+
+def prepare(model: onnx.ModelProto, spec: Spec | None, profile: Profile, settings: Settings) -> Prepared:
+    """Parse a graph and configure the builder for it.
+
+    With a `spec`, the graph must end at the candidates. It is rewritten for speed, and gets its tail here.
     """
-    api, half = trt.api(), settings.precision != "fp32"
-    builder = api.Builder(trt.logger())
-    network, config = trt.new_network(builder), trt.new_config(builder)
+    builder = trt.api().Builder(trt.logger())
+    config = _configure(builder, profile, settings)
     if spec and settings.precision == "fp16":
         model = for_fp16(model)
-    if spec and half and spec.tail == "runtime":
-        model = for_runtime_tail(model)
-    pinned = None
-    if half and trt.strongly_typed():
+    if spec and settings.precision != "fp32":
+        model = for_runtime_tail(model)  # every tail starts from the same TopK
+
+    pins = None
+    if settings.precision == "fp32":
+        config.clear_flag(trt.api().BuilderFlag.TF32)
+    elif trt.strongly_typed():
         model = to_half(model)
-    elif half and is_quantized(model):
+    elif is_quantized(model):
         trt.allow_int8(config)
-    elif half:
-        pinned = half_and_exact(model)
+    else:
+        pins = half_and_exact(model)
+
     if spec:
         model = attach_tail(model, spec, for_engine=True)
-    parser = api.OnnxParser(network, trt.logger())
-    if not parser.parse(model.SerializeToString()):
-        first, nodes = parser.get_error(0), model.graph.node
-        where = f"{nodes[first.node()].op_type}: " if 0 <= first.node() < len(nodes) else ""
-        reason = where + " ".join(first.desc().split())
-        trt.complaint()  # the log only repeats it
-        raise PipelineError(
-            f"TensorRT {api.__version__} cannot read this graph ({reason}). If an operator comes from a plugin, load "
-            "that with --plugin; else try a newer TensorRT, or run the ONNX file on the CPU."
-        )
-    if pinned:
-        narrow, exact = pinned
-        trt.set_precision(network, config, narrow if spec else set(), exact)
-    if not half:
-        config.clear_flag(api.BuilderFlag.TF32)
-
-    shapes = builder.create_optimization_profile()
-    for name, (least, usual, most) in profile.items():
-        shapes.set_shape(name, least, usual, most)
-    config.add_optimization_profile(shapes)
-    config.builder_optimization_level = settings.opt_level
-    config.profiling_verbosity = api.ProfilingVerbosity.DETAILED  # for `bench --layers`
-    if settings.workspace_mib:
-        config.set_memory_pool_limit(api.MemoryPoolType.WORKSPACE, settings.workspace_mib << 20)
-    return builder, (network, parser), config
+    parsed = _parse(builder, model)
+    if spec:
+        parsed.network.name = NETWORK_NAME  # after parsing, which names the network too
+    if pins:
+        half, exact = pins
+        trt.set_precision(parsed.network, config, half if spec else set(), exact)
+    return Prepared(builder, parsed, config)
 
 
 def build_plan(
     model: onnx.ModelProto, spec: Spec | None, profile: Profile, settings: Settings, gpu: "Gpu | None"
 ) -> bytes:
+    """Build a serialised engine, logging signs of life meanwhile. The arguments are those of `prepare`."""
+    # Level 0 keeps no timings, and its empty cache would only spoil a full one.
+    cache_path = settings.timing_cache if settings.opt_level else None
+
     def work() -> bytes:
         with gpu.current() if gpu else nullcontext():
-            builder, (network, _parser), config = prepare(model, spec, profile, settings)
-            # Level 0 keeps no timings, and its empty cache would only spoil a full one.
-            path = settings.timing_cache if settings.opt_level else None
-            if path:
-                cache = config.create_timing_cache(path.read_bytes() if path.exists() else b"")
-                if not (cache and config.set_timing_cache(cache, False)):
-                    log.info("Starting a new timing cache: %s does not fit this TensorRT and GPU", path)
-                    config.set_timing_cache(cache := config.create_timing_cache(b""), False)
-            plan = builder.build_serialized_network(network, config)
+            builder, parsed, config = prepare(model, spec, profile, settings)
+            timings = TimingCache(config, cache_path) if cache_path else None
+            plan = builder.build_serialized_network(parsed.network, config)
             if plan is None:
                 raise PipelineError(
                     f"TensorRT could not build the engine ({trt.complaint()}). If memory ran out, free some, or lower "
-                    "--batch or --workspace."
+                    f"{option('batch')} or {option('workspace')}."
                 )
-            if path:
-                with suppress(OSError):  # a read-only home costs only time
-                    write_atomic(path, bytes(config.get_timing_cache().serialize()))
+            if timings:
+                timings.save()
             return bytes(plan)
 
     return _with_heartbeat(work)
 
 
+def _configure(builder: Any, profile: Profile, settings: Settings) -> Any:
+    api = trt.api()
+    config = trt.new_config(builder)
+    shapes = builder.create_optimization_profile()
+    for name, (least, usual, most) in profile.items():
+        shapes.set_shape(name, least, usual, most)
+    config.add_optimization_profile(shapes)
+    config.builder_optimization_level = settings.opt_level
+    config.profiling_verbosity = api.ProfilingVerbosity.DETAILED  # lets the benchmark name each layer's type
+    if settings.workspace_mib:
+        config.set_memory_pool_limit(api.MemoryPoolType.WORKSPACE, settings.workspace_mib << 20)
+    return config
+
+
+def _parse(builder: Any, model: onnx.ModelProto) -> ParsedNetwork:
+    network = trt.new_network(builder)
+    parser = trt.api().OnnxParser(network, trt.logger())
+    if parser.parse(model.SerializeToString()):
+        return ParsedNetwork(network, parser)
+
+    error = parser.get_error(0)
+    reason = " ".join(error.desc().split())
+    if 0 <= error.node() < len(model.graph.node):
+        reason = f"{model.graph.node[error.node()].op_type}: {reason}"
+    trt.complaint()  # the log only repeats it
+    raise PipelineError(
+        f"TensorRT {trt.api().__version__} cannot read this graph ({reason}). If an operator comes from a plugin, "
+        f"load that with {option('plugin')}; else try a newer TensorRT, or run the ONNX file on the CPU."
+    )
+
+
 def _with_heartbeat(work: Callable[[], bytes]) -> bytes:
     """Run `work` on a thread of its own, so that this one can report and answer Ctrl-C."""
-    outcome: list[bytes | BaseException] = []
+    outcome: Future[bytes] = Future()
 
     def run() -> None:
         try:
-            outcome.append(work())
+            outcome.set_result(work())
         except BaseException as error:
-            outcome.append(error)
+            outcome.set_exception(error)
 
-    thread, start = threading.Thread(target=run, daemon=True), time.monotonic()
+    start = time.monotonic()
+    thread = threading.Thread(target=run, daemon=True)  # an executor's thread would hold up the exit for minutes
     thread.start()
-    thread.join(HEARTBEAT_SECONDS)
-    while thread.is_alive():
-        log.info("Still building after %d:%02d", *divmod(round(time.monotonic() - start), 60))
-        thread.join(HEARTBEAT_SECONDS)
-    if isinstance(outcome[0], BaseException):
-        raise outcome[0]
-    return outcome[0]
+    try:
+        while wait([outcome], HEARTBEAT_SECONDS).not_done:
+            minutes, seconds = divmod(round(time.monotonic() - start), 60)
+            log.info("Still building after %d:%02d", minutes, seconds)
+    except KeyboardInterrupt:
+        raise BuilderInterrupted from None
+    return outcome.result()

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import re
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -11,8 +10,9 @@ from typing import TYPE_CHECKING
 import onnx
 
 from pipeline import spec as specs
+from pipeline.build import timing_cache
 from pipeline.build.builder import Settings, build_plan
-from pipeline.files import atomic, cache_dir, write_atomic
+from pipeline.files import atomic, write_atomic
 from pipeline.gpu import trt
 from pipeline.graph.shapes import Profile
 from pipeline.graph.tails import PLUGIN
@@ -44,8 +44,7 @@ def build_engine(
     version, start = trt.api().__version__, time.monotonic()
     spec = spec and usable_tail(spec)
     if settings.timing_cache is None:
-        name = re.sub(r"[^\w.]+", "-", f"{gpu.name} {version}")
-        settings = replace(settings, timing_cache=cache_dir() / "timing" / f"{name}.cache")
+        settings = replace(settings, timing_cache=timing_cache.default_path(gpu.name))
     log.info(
         "Building %s with TensorRT %s for %s at level %d. This takes minutes; --opt-level 0 is quickest.",
         *(settings.precision.upper(), version, gpu.name, settings.opt_level),

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from dataclasses import replace
 
 import onnx
 import pytest
@@ -15,9 +16,11 @@ from pipeline.build.precision import half_and_exact, to_half
 from pipeline.build.rewrites import for_runtime_tail
 from pipeline.gpu import trt
 from pipeline.graph import onnxfile
+from pipeline.graph.ops import to_graph
 from pipeline.graph.shapes import profile_for
 from pipeline.graph.tails import attach_tail
-from tests.support import FLOAT_RECIPES, OTHER_FAMILIES, ROOT, data, photos, reference, share_found
+from pipeline.spec import NETWORK_NAME
+from tests.support import DEMO, FLOAT_RECIPES, OTHER_FAMILIES, ROOT, data, photos, reference, share_found
 
 
 def candidates(path):
@@ -69,6 +72,26 @@ def test_int8_graphs_build_strongly_typed(exported, api, recipe):
     assert nodes["QuantizeLinear"] > nodes["Conv"]  # most convolutions have two: for the input and for the weights
     layers = build(api, model, usable_tail(spec), "int8")
     assert layers.count(("QUANTIZE", "INT8")) == nodes["QuantizeLinear"] and ("DEQUANTIZE", "FLOAT") not in layers
+
+
+@pytest.mark.parametrize("tail", ["efficient", "onnx", "runtime"])
+@pytest.mark.parametrize(("precision", "passes"), [("fp16", [1920, 1920]), ("fp32", [3840])])
+def test_many_candidates_are_ranked_in_two_passes_whatever_the_tail(
+    exported, api, monkeypatch, tail, precision, passes
+):
+    model, spec = onnxfile.load(exported(DEMO, "--imgsz", 640))
+    spec = replace(spec, tail=tail, candidates=3840)
+    before_the_tail = []
+    monkeypatch.setattr("pipeline.build.builder.attach_tail", lambda m, *_, **__: before_the_tail.append(m) or m)
+    prepare(onnxfile.detach_tail(model, spec), spec, {}, Settings(precision))
+    ranking = [node for node in to_graph(before_the_tail[0]).nodes if node.op == "TopK"]
+    assert [int(node.inputs[1].values[0]) for node in ranking] == passes
+
+
+def test_only_a_detector_gets_our_network_name(exported, api):
+    model, spec = candidates(exported(DEMO, "--nms", "runtime"))
+    assert prepare(model, spec, {}, Settings()).parsed.network.name == NETWORK_NAME
+    assert prepare(model, None, {}, Settings()).parsed.network.name != NETWORK_NAME
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # TensorRT-RTX takes a timing cache, but puts nothing in

@@ -1,0 +1,75 @@
+"""TensorRT's timing cache: kernel timings that later builds reuse. Builds that run side by side share one file."""
+
+import fcntl
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pipeline.files import cache_dir, write_atomic
+from pipeline.gpu import trt
+
+log = logging.getLogger("pipeline")
+
+
+def default_path(gpu_name: str) -> Path:
+    """The user's cache for this kind of GPU and this version of TensorRT."""
+    name = re.sub(r"[^\w.]+", "-", f"{gpu_name} {trt.api().__version__}")
+    return cache_dir() / "timing" / f"{name}.cache"
+
+
+class TimingCache:
+    """The timings in `path`, given to the builder's `config`. Keep this object until the build has ended."""
+
+    def __init__(self, config: Any, path: Path) -> None:
+        self._config = config
+        self._path = path
+        self._loaded = self._read()
+        if not self._attach(self._loaded):
+            log.info("Starting a new timing cache: %s does not fit this TensorRT and GPU", path)
+            self._attach(b"")
+
+    def save(self) -> None:
+        """Write the timings of the finished build, with those that other builds have saved meanwhile."""
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with _locked(self._path.parent):
+                stored = self._read()
+                if stored and stored != self._loaded:
+                    self._merge(stored)
+                write_atomic(self._path, bytes(self._cache.serialize()))
+        except OSError as error:  # a read-only home costs only time, and is no reason to lose the engine
+            log.warning("warning: cannot save the timing cache %s (%s)", self._path, error.strerror)
+
+    def _read(self) -> bytes:
+        return self._path.read_bytes() if self._path.exists() else b""
+
+    def _attach(self, stored: bytes) -> bool:
+        """Make the builder use serialised timings. False if they are damaged, or from another GPU or version."""
+        self._cache = self._config.create_timing_cache(stored)
+        if self._cache and self._config.set_timing_cache(self._cache, ignore_mismatch=False):
+            return True
+        trt.complaint()  # or it would be given as the reason for a later failure
+        return False
+
+    def _merge(self, stored: bytes) -> None:
+        other = self._config.create_timing_cache(stored)
+        if not (other and self._cache.combine(other, ignore_mismatch=False)):
+            log.debug("Not merging the stored timings: %s", trt.complaint())
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Keep other builds from saving. The lock is on the folder, because each save replaces the file."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        except OSError as error:  # some network file systems; the save is atomic all the same
+            log.debug("Cannot lock %s: %s", folder, error.strerror)
+        yield
+    finally:
+        os.close(descriptor)
