@@ -29,13 +29,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="T",
         help="suppress boxes that overlap more than this (default: 0.65)",
     )
-    add("--max-det", "--topk-all", type=int, metavar="N", help="most detections in an image (default: 100)")
+    add("--max-det", "--topk-all", type=int, metavar="N", help="most detections in an image (default: 1000)")
     add("--agnostic", action="store_true", default=None, help="let boxes of different classes suppress each other")
     add(
         "--nms",
-        choices=("efficient", "onnx", "runtime"),
-        help="TensorRT's plugin (default for boxes), standard operators, or none in the graph, "
-        "so that thresholds can change on each run (default for masks, keypoints and rotated boxes)",
+        choices=("efficient", "onnx", "runtime", "none"),
+        help="efficient: TensorRT's plugin (default for boxes); onnx: standard operators; runtime: outside the graph, "
+        "so that thresholds can change on each run (default for masks, keypoints and rotated boxes); "
+        "none: the NMS-free head of YOLOv10 and YOLO26",
     )
     add("--names", metavar="LIST|FILE", help="class names: cat,dog, or a text or YAML file (default: the model's)")
     add("--triton", type=Path, metavar="DIR", help="also write a Triton model repository")

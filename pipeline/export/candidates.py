@@ -10,12 +10,16 @@ from pipeline.graph.ops import Ops, gs, to_model
 from pipeline.spec import MAX_CANDIDATES, Origin, Spec, Tail, Thresholds
 
 
-def candidate_count(thresholds: Thresholds, tail: Tail, anchors: int) -> int:
+def candidate_count(thresholds: Thresholds, tail: Tail, anchors: int, end_to_end: bool) -> int:
     """K. An object lights up about ten anchors, so twenty for each detection leave room for a crowd.
 
-    Low thresholds let thousands of anchors through, and a runtime tail may be given any threshold.
+    A head that needs no NMS fires once for each object. Low thresholds let thousands of anchors through, and a
+    runtime tail may be given any threshold.
     """
-    wanted = MAX_CANDIDATES if tail == "runtime" or thresholds.conf < 0.1 else max(1024, 20 * thresholds.max_det)
+    per_detection = 1 if end_to_end else 20
+    wanted = max(1024, per_detection * thresholds.max_det)
+    if tail == "runtime" or thresholds.conf < 0.1:
+        wanted = MAX_CANDIDATES
     return min(wanted, MAX_CANDIDATES, anchors)
 
 
@@ -24,7 +28,7 @@ def add_candidates(
 ) -> tuple[onnx.ModelProto, Spec]:
     """The graph up to the boundary, and its description. Uses up `network.graph`."""
     graph, head, canvas = network.graph, network.head, network.canvas
-    count = candidate_count(thresholds, tail, head.anchors(*canvas.least))
+    count = candidate_count(thresholds, tail, head.anchors(*canvas.least), head.end_to_end)
     spec = Spec(
         family=network.family,
         names=network.names,

@@ -3,12 +3,12 @@
 import logging
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import onnx
 
 from pipeline.classes import check_name_count
-from pipeline.errors import PipelineError, require
+from pipeline.errors import PipelineError, option, require
 from pipeline.export.candidates import add_candidates, candidate_count
 from pipeline.export.check import Reference, check
 from pipeline.export.foreign import Options, adopt
@@ -29,7 +29,7 @@ class Request:
     size: Size | None = None
     aspect: bool = False
     names: tuple[str, ...] | None = None
-    tail: Tail | None = None
+    tail: Tail | Literal["none"] | None = None
     thresholds: dict[str, Any] = field(default_factory=dict)  # fields of `Thresholds`
     foreign: Options | None = None  # how to read an ONNX file made elsewhere
     foreign_flags: tuple[str, ...] = ()  # the flags given that only such a file can honour
@@ -63,6 +63,7 @@ def convert(source: Path, target: Path, request: Request) -> Spec:
         origin = Origin(source.name, sha256(source))
         own = getattr(network, "thresholds", {})  # those of an NMS that a foreign file came with
         model, spec = add_candidates(network, Thresholds(**own | request.thresholds), tail, origin)
+        spec = replace(spec, max_det_chosen="max_det" in request.thresholds)
         model = attach_tail(model, spec)
         log.info("Checking the graph against %s", source.name)
         check(model, spec, reference)
@@ -78,7 +79,7 @@ def _open_checkpoint(source: Path, request: Request) -> tuple[Network, Reference
     require("torch", "export")
     from pipeline.export.checkpoints.trace import open_checkpoint
 
-    network, reference = open_checkpoint(source, request.size, request.aspect)
+    network, reference = open_checkpoint(source, request.size, request.aspect, request.tail == "none")
     network.names = check_name_count(request.names or network.names, len(network.names))
     return network, reference
 
@@ -92,6 +93,13 @@ def _adopt(source: Path, request: Request) -> tuple[Network, Reference]:
 def _tail(request: Request, task: Task, end_to_end: bool, default: Tail) -> Tail:
     if end_to_end and (flags := [f"--{name}" for name in ("iou", "agnostic") if name in request.thresholds]):
         raise PipelineError(f"this model needs no NMS, so {' and '.join(flags)} would do nothing. Leave that out.")
+    if request.tail == "none":
+        if not end_to_end:
+            raise PipelineError(
+                "this ONNX file holds a head that needs NMS. "
+                f"Leave out {option('nms', 'none')}, or give it with a YOLOv10 or YOLO26 checkpoint."
+            )
+        return "efficient" if task == "detect" else "runtime"
     if task == "detect":
         return request.tail or default
     if request.tail not in (None, "runtime"):
@@ -108,7 +116,11 @@ def _change_tail(model: onnx.ModelProto, spec: Spec, request: Request) -> tuple[
     tail = _tail(request, spec.task, spec.end_to_end, spec.tail)
     thresholds = replace(spec.thresholds, **request.thresholds)
     rows, columns = canvas.least
-    count = candidate_count(thresholds, tail, spec.anchors * rows * columns // (canvas.height * canvas.width))
+    count = candidate_count(
+        thresholds, tail, spec.anchors * rows * columns // (canvas.height * canvas.width), spec.end_to_end
+    )
     names = check_name_count(request.names or spec.names, len(spec.names))
+    chosen = spec.thresholds.max_det != 100 if spec.max_det_chosen is None else spec.max_det_chosen
+    spec = replace(spec, max_det_chosen=chosen or "max_det" in request.thresholds)
     spec = replace(spec, names=names, tail=tail, thresholds=thresholds, candidates=count)
     return attach_tail(onnxfile.detach_tail(model, spec), spec), spec

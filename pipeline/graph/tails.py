@@ -52,13 +52,22 @@ def _plugin(ops: Ops, spec: Spec, boxes: Tensor, scores: Tensor, classes: Tensor
         outputs=4,
         plugin_version="1",
         score_threshold=float(spec.thresholds.conf),
-        iou_threshold=float(spec.thresholds.iou),
+        iou_threshold=_plugin_iou(spec.thresholds.iou),
         max_output_boxes=spec.thresholds.max_det,
         background_class=-1,
         score_activation=0,
         box_coding=0,
         class_agnostic=int(spec.thresholds.agnostic),  # always set: the plugin's creator keeps the last value
     )
+
+
+def _plugin_iou(iou: float) -> float:
+    """The next FP32 number above `iou`: the plugin suppresses at its threshold, and we only above ours.
+
+    The plugin refuses 0, and a GPU may read a subnormal number as 0, so the result is never one of those.
+    """
+    above = np.nextafter(np.float32(iou), np.float32(np.inf))
+    return float(max(above, np.finfo(np.float32).smallest_normal))
 
 
 def _plugin_by_rank(ops: Ops, spec: Spec, boxes: Tensor, scores: Tensor, classes: Tensor) -> list[Tensor]:

@@ -156,9 +156,9 @@ def test_the_graph_is_what_clients_and_tensorrt_expect(exported):
     assert shapes == {
         "images": ["batch", 3, 640, 640],
         "num_dets": ["batch", 1],
-        "det_boxes": ["batch", 100, 4],
-        "det_scores": ["batch", 100],
-        "det_classes": ["batch", 100],
+        "det_boxes": ["batch", 1000, 4],
+        "det_scores": ["batch", 1000],
+        "det_classes": ["batch", 1000],
     }
     assert model.opset_import[0].version == 17
     last = max(index for index, node in enumerate(model.graph.node) if node.op_type == "Conv")

@@ -1,5 +1,6 @@
 """Checkpoints of the Ultralytics package, whose own layer classes run them."""
 
+import logging
 import os
 from copy import deepcopy
 from functools import cache
@@ -16,6 +17,8 @@ from pipeline.export.heads.pairs import OneToOneHead, QueryHead
 from pipeline.export.heads.tasks import AngleHead, KeypointHead, MaskHead
 from pipeline.graph.ops import Tensor
 from pipeline.spec import MAX_CANDIDATES, Canvas
+
+log = logging.getLogger("pipeline")
 
 # Layers that only compute. Left out: those that download (TorchVision) and those that need text prompts.
 _LAYERS = """
@@ -58,17 +61,32 @@ def layer_class(pickled: str) -> type[nn.Module] | None:
     return _classes().get(name) if home in ("modules", *_HOMES) else None
 
 
-def source(model: Any) -> Source:
-    return Detr(model) if type(model.model[-1]).__name__ == "RTDETRDecoder" else Yolo(model)
+def source(model: Any, nms_free: bool) -> Source:
+    return Detr(model) if type(model.model[-1]).__name__ == "RTDETRDecoder" else Yolo(model, nms_free)
+
+
+def _select_head(head: Any, nms_free: bool) -> bool:
+    """Switch `head` to the branch that Ultralytics would run, and say whether that is the one-to-one branch.
+
+    YOLOv10 and YOLO26 train two branches. The one-to-many branch, which needs NMS, is taken unless `nms_free`.
+    Fusing a model removes the branch that was not in use, and then there is no choice.
+    """
+    has_one_to_one = getattr(head, "one2one_cv2", None) is not None
+    has_one_to_many = head.cv2 is not None and any(True for _ in head.cv2.parameters())
+    if not has_one_to_many:
+        head.cv2 = head.cv3 = None  # earlier versions left Identity layers in their place
+        if not nms_free:
+            log.info("This checkpoint was fused and has only its NMS-free head left, so that is exported")
+    one_to_one = has_one_to_one and (nms_free or not has_one_to_many)
+    head.end2end = one_to_one
+    return one_to_one
 
 
 class Yolo(Source):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, nms_free: bool) -> None:
         super().__init__()
         head = model.model[-1]
-        # A model that was switched to its ordinary head may never have trained the one-to-one head.
-        wanted = vars(head).get("_end2end", True) or head.cv2 is None
-        self.end_to_end = head.end2end = wanted and getattr(head, "one2one_cv2", None) is not None
+        self.end_to_end = _select_head(head, nms_free)
         head.shape, head.max_det = None, MAX_CANDIDATES  # the saved grid is stale
         head.export = head.xyxy = head.agnostic_nms = False
         self.original, self.fused = model, deepcopy(model).fuse(verbose=False)
@@ -130,6 +148,7 @@ class Detr(Source):
     family, resize = "RT-DETR", "stretch"
     any_size = False  # it is trained on stretched pictures, and its position codes are traced for one size
     stride = 32
+    end_to_end = True
 
     def __init__(self, model: Any) -> None:
         super().__init__()

@@ -19,6 +19,7 @@ class Source(nn.Module, ABC):
     classes: int
     stride: int  # of the coarsest map
     resize: Resize = "center"
+    end_to_end = False  # whether its head needs no NMS
     any_size = True  # whether one traced graph can serve several canvases
 
     @abstractmethod

@@ -12,7 +12,7 @@ import onnx
 import torch
 
 from pipeline.classes import as_names, numbered
-from pipeline.errors import PipelineError
+from pipeline.errors import PipelineError, option
 from pipeline.export import sizes
 from pipeline.export.check import TRACED_BATCH, Reference
 from pipeline.export.checkpoints import classic, modern
@@ -29,11 +29,13 @@ from pipeline.spec import INPUT, Canvas
 log = logging.getLogger("pipeline")
 
 
-def open_checkpoint(path: Path, size: Size | None = None, aspect: bool = False) -> tuple[Network, Reference]:
+def open_checkpoint(
+    path: Path, size: Size | None = None, aspect: bool = False, nms_free: bool = False
+) -> tuple[Network, Reference]:
     try:
         with torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the tracer warns of every constant; the self-check is the judge
-            return _open(path, size, aspect)
+            return _open(path, size, aspect, nms_free)
     except (ArithmeticError, AttributeError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise PipelineError(
             f"the layers in {path} do not run as their names promise ({type(error).__name__}: {error!s:.200}), "
@@ -41,13 +43,18 @@ def open_checkpoint(path: Path, size: Size | None = None, aspect: bool = False) 
         ) from error
 
 
-def _open(path: Path, size: Size | None, aspect: bool) -> tuple[Network, Reference]:
+def _open(path: Path, size: Size | None, aspect: bool, nms_free: bool) -> tuple[Network, Reference]:
     checkpoint = load(path)
     model = checkpoint.model
     channels = next((layer.in_channels for layer in model.modules() if isinstance(layer, torch.nn.Conv2d)), 0)
     if channels not in (3, 12):  # 12 behind a layer that moves 2x2 blocks into channels
         raise PipelineError(f"{path} takes {channels}-channel images. Only RGB models can be exported.")
-    source = (classic.Classic(model) if isinstance(model, Model) else modern.source(model)).eval()
+    source = (classic.Classic(model) if isinstance(model, Model) else modern.source(model, nms_free)).eval()
+    if nms_free and not source.end_to_end:
+        cause = "only YOLOv10, YOLO26 and RT-DETR have one"
+        if source.family in ("YOLOv10", "YOLO26"):
+            cause = "it was fused or trained without it"
+        raise PipelineError(f"{path} has no NMS-free head: {cause}. Leave out {option('nms', 'none')}.")
     size = sizes.aligned(size, source.stride) if size else _default_size(checkpoint.trained_size, source.stride)
     smaller = sizes.smaller_canvases(size, source.stride) if aspect else ()
     if aspect and not (smaller and source.any_size):

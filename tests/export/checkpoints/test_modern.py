@@ -3,6 +3,7 @@
 import os
 from unittest import mock
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -11,7 +12,7 @@ from pipeline import Detector
 from pipeline.cli import main
 from pipeline.graph import onnxfile
 from tests import seeded
-from tests.support import assert_matches, corner_gap, iou, photos, reference, share_found
+from tests.support import assert_matches, corner_gap, data, iou, photos, reference, share_found
 
 # Layouts without scales are narrowed, to keep the tests quick.
 LAYOUTS = [
@@ -25,17 +26,21 @@ LAYOUTS = [
     ("yolo26n", "YOLO26", {}),
     ("yolov8n-rtdetr", "RT-DETR", {}),
 ]
+# Our flags, and the value of Ultralytics' `nms` that means the same.
+DEFAULT_HEAD = [], None
+NMS_FREE_HEAD = ["--nms", "none"], False
+BOTH_HEADS = pytest.mark.parametrize(("flags", "nms"), [DEFAULT_HEAD, NMS_FREE_HEAD], ids=["default", "nms-free"])
 
 
-def predict(path, pictures, end_to_end=False, imgsz=seeded.SIZE):
+def predict(path, pictures, nms=None, imgsz=seeded.SIZE, conf=0.25):
     """Ultralytics' results with our default thresholds."""
     seeded.import_ultralytics()
     from ultralytics import RTDETR, YOLO
 
     model = (RTDETR if "rtdetr" in path.name else YOLO)(path)
-    options = {"conf": 0.25, "iou": 0.65, "max_det": 100, "rect": False, "retina_masks": True, "device": "cpu"}
+    options = {"conf": conf, "iou": 0.65, "max_det": 1000, "rect": False, "retina_masks": True, "device": "cpu"}
     with mock.patch.dict(os.environ):  # choosing the CPU may hide the GPU from all later tests
-        return model.predict(pictures, imgsz=imgsz, nms=False if end_to_end else None, verbose=False, **options)
+        return model.predict(pictures, imgsz=imgsz, nms=nms, verbose=False, **options)
 
 
 def records(results):
@@ -58,7 +63,7 @@ def detect(model, pictures):
 def compare(model, checkpoint, **options):
     """Assert that `model` finds what Ultralytics does. Returns both results and rows for each detection."""
     pictures = seeded.scenes()
-    ours, theirs = detect(model, pictures), predict(checkpoint, pictures, onnxfile.load(model)[1].end_to_end, **options)
+    ours, theirs = detect(model, pictures), predict(checkpoint, pictures, **options)
     pairs = assert_matches(ours, list(records(theirs)), pixels=0.1, score=1e-3)
     assert len(pairs) > 20
     return [(found, row, theirs[ours.index(found)], wanted["row"]) for found, row, wanted in pairs]
@@ -80,7 +85,7 @@ def test_layouts(exported, checkpoint_of, layout, family, overrides):
     model = exported(checkpoint)
     compare(model, checkpoint)
     graph, spec = onnxfile.load(model)
-    assert (spec.family, spec.end_to_end) == (family, family in ("YOLOv10", "YOLO26", "RT-DETR"))
+    assert (spec.family, spec.end_to_end) == (family, family == "RT-DETR")
     assert any(node.op_type == "EfficientNMS_TRT" for node in graph.graph.node) != spec.end_to_end
     assert [output.name for output in graph.graph.output] == ["num_dets", "det_boxes", "det_scores", "det_classes"]
 
@@ -90,27 +95,60 @@ def test_one_class_on_a_canvas_that_is_not_square(exported, tmp_path):
     compare(exported(checkpoint, "--imgsz", "96x160"), checkpoint, imgsz=(96, 160))
 
 
-def test_a_checkpoint_saved_after_fusing(exported, tmp_path):
-    checkpoint = tmp_path / "fused.pt"
+@pytest.mark.parametrize("layout", ["yolov10n", "yolo26n"])
+def test_the_nms_free_head(exported, checkpoint_of, layout):
+    model = exported(layout, "--nms", "none")
+    compare(model, checkpoint_of(layout), nms=False)
+    assert all(node.op_type != "EfficientNMS_TRT" for node in onnxfile.load(model)[0].graph.node)
+
+
+@pytest.mark.parametrize("name", ["yolo26n-crack.pt", "yolov10n-car.pt"])
+@BOTH_HEADS
+def test_trained_models_with_two_heads_find_what_ultralytics_does(exported, name, flags, nms):
+    model = exported(name, "--imgsz", 640, "--conf", 0.02, *flags)
+    pictures = [cv2.imread(str(photo)) for photo in photos(12)]
+    theirs = predict(data("weights", name), pictures, nms=nms, imgsz=640, conf=0.02)
+    for ours, wanted in zip(detect(model, pictures), theirs, strict=True):
+        assert ours.class_id.tolist() == wanted.boxes.cls.tolist()
+        assert ours.xyxy == pytest.approx(wanted.boxes.xyxy.numpy(), abs=1)
+        assert ours.confidence == pytest.approx(wanted.boxes.conf.numpy(), abs=1e-3)
+    assert sum(map(len, theirs)) >= 5
+
+
+def save(model, path):
+    torch.save({"model": model, "train_args": {"imgsz": seeded.SIZE}}, path)
+    return path
+
+
+def test_the_head_that_was_in_use_when_a_checkpoint_was_saved_does_not_matter(exported, tmp_path):
+    model = seeded.ultralytics_model("yolo26n")
+    model.end2end = True
+    checkpoint = save(model, tmp_path / "switched.pt")
+    compare(exported(checkpoint), checkpoint)
+
+
+def test_a_fused_checkpoint_that_has_only_its_nms_free_head(exported, tmp_path):
     model = seeded.ultralytics_model("yolov10n")
     model.end2end = True
-    torch.save({"model": model.fuse(verbose=False), "train_args": {"imgsz": seeded.SIZE}}, checkpoint)
+    checkpoint = save(model.fuse(verbose=False), tmp_path / "fused.pt")
     compare(exported(checkpoint), checkpoint)
+    head = model.model[-1]
+    head.cv2 = head.cv3 = torch.nn.ModuleList([torch.nn.Identity()] * 3)  # as Ultralytics 8.3 fuses
+    compare(exported(save(model, tmp_path / "fused-earlier.pt")), checkpoint)
 
 
-def test_a_model_that_was_switched_to_its_ordinary_head_gets_nms(exported, tmp_path):
-    checkpoint = tmp_path / "switched.pt"
-    model = seeded.ultralytics_model("yolo26n")
-    model.end2end = False
-    torch.save({"model": model, "train_args": {"imgsz": seeded.SIZE}}, checkpoint)
-    assert not onnxfile.load(exported(checkpoint))[1].end_to_end
+def test_a_fused_checkpoint_that_has_lost_its_nms_free_head(exported, tmp_path, capsys):
+    checkpoint = save(seeded.ultralytics_model("yolo26n").fuse(verbose=False), tmp_path / "fused-for-nms.pt")
     compare(exported(checkpoint), checkpoint)
+    assert main(["export", str(checkpoint), "--nms", "none"]) == 2
+    assert "no NMS-free head: it was fused" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("layout", "flags", "message"),
     [
-        ("yolo26n", ["--iou", "0.5"], "needs no NMS, so --iou"),
+        ("yolo26n", ["--nms", "none", "--iou", "0.5"], "needs no NMS, so --iou"),
+        ("yolov8n-pose", ["--nms", "none"], "no NMS-free head: only YOLOv10"),
         ("yolov8n-pose", ["--nms", "efficient"], "use --nms runtime"),
         ("yolov8n-rtdetr", ["--aspect"], "Leave out --aspect"),
     ],
@@ -131,11 +169,12 @@ def test_keypoints_match_the_reference(exported):
         assert (abs(found.keypoints[row] - wanted["keypoints"]) <= [1, 1, 0.01]).all()
 
 
-def test_yolo26_masks(exported, tmp_path):
-    checkpoint = seeded.ultralytics_checkpoint(tmp_path, "yolo26n-seg")
-    pictures, model = seeded.scenes(), exported(checkpoint)
+@BOTH_HEADS
+def test_yolo26_masks(exported, checkpoint_of, flags, nms):
+    checkpoint = checkpoint_of("yolo26n-seg")
+    pictures, model = seeded.scenes(), exported(checkpoint, *flags)
     both = either = 0
-    for ours, theirs in zip(detect(model, pictures), predict(checkpoint, pictures, True), strict=True):
+    for ours, theirs in zip(detect(model, pictures), predict(checkpoint, pictures, nms), strict=True):
         masks = ours.mask
         for score, mask in zip(theirs.boxes.conf.numpy(), theirs.masks.data.bool().numpy(), strict=True):
             own = masks[abs(ours.confidence - score).argmin()]  # by score, as Ultralytics drops empty masks
@@ -143,19 +182,29 @@ def test_yolo26_masks(exported, tmp_path):
     assert both / either > 0.97
 
 
-@pytest.mark.parametrize(("layout", "shape"), [("yolo26n-pose", [5, 3]), ("yolov8n-pose", [4, 2])])
-def test_keypoints_of_seeded_models(exported, tmp_path, layout, shape):
+@pytest.mark.parametrize(
+    ("layout", "shape", "flags", "nms"),
+    [
+        ("yolo26n-pose", [5, 3], *DEFAULT_HEAD),
+        ("yolo26n-pose", [5, 3], *NMS_FREE_HEAD),
+        ("yolov8n-pose", [4, 2], *DEFAULT_HEAD),
+    ],
+)
+def test_keypoints_of_seeded_models(exported, tmp_path, layout, shape, flags, nms):
     checkpoint = seeded.ultralytics_checkpoint(tmp_path, layout, kpt_shape=shape)
-    for found, row, theirs, their_row in compare(exported(checkpoint), checkpoint):
+    for found, row, theirs, their_row in compare(exported(checkpoint, *flags), checkpoint, nms=nms):
         wanted = np.ones((shape[0], 3))
         wanted[:, : shape[1]] = theirs.keypoints.data[their_row]
         assert (abs(found.keypoints[row] - wanted) <= [0.1, 0.1, 1e-3]).all()
 
 
-@pytest.mark.parametrize("layout", ["yolov8n-obb", "yolo26n-obb"])
-def test_rotated_boxes(exported, checkpoint_of, layout):
+@pytest.mark.parametrize(
+    ("layout", "flags", "nms"),
+    [("yolov8n-obb", *DEFAULT_HEAD), ("yolo26n-obb", *DEFAULT_HEAD), ("yolo26n-obb", *NMS_FREE_HEAD)],
+)
+def test_rotated_boxes(exported, checkpoint_of, layout, flags, nms):
     checkpoint = checkpoint_of(layout)
-    for found, row, theirs, their_row in compare(exported(checkpoint), checkpoint):
+    for found, row, theirs, their_row in compare(exported(checkpoint, *flags), checkpoint, nms=nms):
         assert corner_gap(found.corners[row], theirs.obb.xyxyxyxy[their_row].numpy()) < 0.1
 
 
