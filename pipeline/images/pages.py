@@ -3,23 +3,24 @@
 import io
 import os
 import stat
-import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
-from itertools import islice
 from typing import BinaryIO
 
 import numpy as np
 
-from pipeline.images import decode, tiff
-from pipeline.images.formats import Encoded, from_pillow, identify, open_with_pillow
+from pipeline.images import decode, formats, gif, pillow, png, tiff
+from pipeline.images.encoded import Encoded
 
 # Files with these names are taken for single pictures without a look, so that an ordinary photo costs no system call.
 _SINGLE_PICTURE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".bmp", ".dib", ".ppm", ".pgm", ".pbm", ".pnm"),
     *(".heic", ".heif", ".hif", ".jp2", ".j2k"),
 )
-_WEBP_ANIMATION_FLAG = 0x02
+_WEBP_FLAGS = 20  # the byte that holds them
+_WEBP_ANIMATION = 0x02
+_WEBP_ALPHA = 0x10
 # In milliseconds. Browsers show a frame that asks for the shortest delay, or less, for the default one.
 _SHORTEST_DELAY = 10
 _DEFAULT_DELAY = 100
@@ -46,14 +47,14 @@ def holds_pages(file: BinaryIO) -> bool:
     """`has_pages` for an open file, which is read from its start."""
     if file.read(4) in tiff.SIGNATURES:
         return tiff.has_pages(file)
-    try:
-        kind = _animation_format(file)
-        if kind is None:
-            return False
-        file.seek(0)
-        return bool(getattr(open_with_pillow(kind, file), "is_animated", False))
-    except Exception:  # Pillow answers bad data with exceptions of every type
+    kind = _animation_format(file)
+    if kind is None:
         return False
+    file.seek(0)
+    with suppress(Exception):  # Pillow answers bad data with exceptions of every type
+        if getattr(pillow.open_image(kind, file), "is_animated", False):
+            return True
+    return kind == "GIF" and gif.is_cut(file)  # then nobody knows how many frames it had
 
 
 def read_pages(path: str, bit_depth: int | None = None) -> Iterator[tuple[float, np.ndarray]]:
@@ -67,7 +68,8 @@ def read_pages(path: str, bit_depth: int | None = None) -> Iterator[tuple[float,
     data = decode.read(path)
     with decode.damage_reported():
         if data.startswith(tiff.SIGNATURES):
-            for number, pixels in enumerate(map(partial(decode.decode, bit_depth=bit_depth), tiff.split(data))):
+            pages = map(partial(decode.decode, bit_depth=bit_depth), tiff.split(data))
+            for number, pixels in enumerate(pages):
                 yield float(number), pixels
         else:
             yield from _frames(data, bit_depth)
@@ -78,40 +80,33 @@ def _frames(data: bytes, bit_depth: int | None) -> Iterator[tuple[float, np.ndar
     if kind is None:
         yield 0.0, decode.decode(data, bit_depth)
         return
-    orientation = identify(data).orientation  # this also verifies a PNG's checksums
-    image = open_with_pillow(kind, io.BytesIO(data))
-    numbers = range(getattr(image, "n_frames", 1))
-    fallbacks = 1 if image.info.get("default_image") else 0  # a picture for viewers that cannot animate a PNG
+    orientation = formats.identify(data).orientation  # this also verifies a PNG's checksums
+    file = io.BytesIO(data)
+    if kind == "WEBP":  # what no frame covers is transparent, but without this flag Pillow makes it black
+        file.getbuffer()[_WEBP_FLAGS] |= _WEBP_ALPHA
+    image = pillow.open_image(kind, file)
+    first = 1 if image.info.get("default_image") else 0  # a PNG's picture for viewers that cannot animate
     milliseconds = 0.0
-    for number in islice(numbers, fallbacks, None):
+    for number in range(first, getattr(image, "n_frames", 1)):
         image.seek(number)
-        frame = Encoded(image.width, image.height, partial(from_pillow, image), orientation)
+        frame = Encoded(image.width, image.height, partial(pillow.samples, image), orientation)
         yield milliseconds / 1000, decode.load(frame, bit_depth)
         delay = image.info.get("duration", 0)
         milliseconds += delay if delay > _SHORTEST_DELAY else _DEFAULT_DELAY
+    if kind == "GIF" and gif.is_cut(file):
+        raise ValueError("the GIF data stops before its last frame")
 
 
 def _animation_format(file: BinaryIO) -> str | None:
     """Pillow's name for the file's format, if its header allows for more than one frame."""
     file.seek(0)
-    head = file.read(64)
-    if head.startswith(b"GIF8"):
+    head = file.read(256).ljust(256, b"\0")
+    if head.startswith(gif.SIGNATURES):
         return "GIF"
-    if head.startswith(b"WEBPVP8X", 8) and int.from_bytes(head[20:21], "big") & _WEBP_ANIMATION_FLAG:
+    if head.startswith(b"WEBPVP8X", 8) and head[_WEBP_FLAGS] & _WEBP_ANIMATION:
         return "WEBP"
-    if head.startswith(b"ftyp", 4) and b"avis" in head[8 : int.from_bytes(head[:4], "big")]:
+    if b"avis" in formats.brands(head):
         return "AVIF"
-    if head.startswith(b"\x89PNG") and _has_animation_chunk(file):
+    if head.startswith(png.SIGNATURE) and png.has_animation_chunk(file):
         return "PNG"
     return None
-
-
-def _has_animation_chunk(png: BinaryIO) -> bool:
-    png.seek(8)
-    while True:
-        length, kind = struct.unpack(">I4s", png.read(8))
-        if kind == b"acTL":
-            return True
-        if kind == b"IDAT" or not kind.isalpha():
-            return False
-        png.seek(length + 4, os.SEEK_CUR)

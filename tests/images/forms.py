@@ -138,3 +138,20 @@ def write_all(folder, files):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
     return [folder / name for name in files]
+
+
+def png_of(rows, width, bits, colour_type, *chunks):
+    """A PNG of any kind, from the bytes of its rows."""
+    header = png_chunk(b"IHDR", struct.pack(">IIBBBBB", width, len(rows), bits, colour_type, 0, 0, 0))
+    pixels = png_chunk(b"IDAT", zlib.compress(b"".join(b"\0" + row.tobytes() for row in rows)))
+    return b"".join([b"\x89PNG\r\n\x1a\n", header, *chunks, pixels, png_chunk(b"IEND", b"")])
+
+
+def tiff_of(samples, extra_band):
+    """An uncompressed TIFF of grey or RGB samples and one more band: 0 is no alpha, 1 premultiplied, 2 plain alpha."""
+    height, width, bands = samples.shape
+    tags = {256: width, 257: height, 258: 8 * samples.itemsize, 259: 1, 262: 2 if bands > 2 else 1, 273: 8}
+    tags |= {277: bands, 278: height, 279: samples.nbytes, 338: extra_band, 339: 3 if samples.dtype.kind == "f" else 1}
+    entries = [struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items()]
+    directory = b"".join([struct.pack("<H", len(tags)), *entries, bytes(4)])
+    return b"II*\0" + struct.pack("<I", 8 + samples.nbytes) + samples.tobytes() + directory

@@ -21,7 +21,7 @@ from pipeline.images import decode as decoding
 from pipeline.images.decode import decode, from_array, from_pil, read
 from tests.images import forms
 from tests.images.forms import by_opencv, deep, encoded, saved
-from tests.support import ROOT, data, photos
+from tests.support import ROOT, SCENES
 
 SCENE = forms.scene()
 JPEG = saved(forms.scene(240, 320), "JPEG", quality=95)
@@ -47,7 +47,7 @@ def test_lossy_forms_give_the_picture():
 
 
 def test_photos_have_opencvs_pixels():
-    for file in [*map(read, map(str, photos())), encoded(SCENE, ".jpg", cv2.IMWRITE_JPEG_SAMPLING_FACTOR, 0x411111)]:
+    for file in [*map(read, map(str, SCENES)), encoded(SCENE, ".jpg", cv2.IMWRITE_JPEG_SAMPLING_FACTOR, 0x411111)]:
         assert np.array_equal(decode(file), by_opencv(file))
 
 
@@ -65,10 +65,17 @@ def test_every_file_of_the_format_suite_is_right_or_has_a_reason(capfd):
             assert distance(image, cv2.imread(str(path), cv2.IMREAD_UNCHANGED).clip(0, 1) * 255).max() <= 0.51
         elif path.name in ("hopper_orientation_6.webp", "rot1mir0.avif", "rgb16-565.bmp"):  # OpenCV is off on these
             assert distance(image[..., ::-1], np.array(ImageOps.exif_transpose(Image.open(path)))).max() == 0
+        elif path.name in ("tbbn0g04.png", "tbwn0g16.png"):  # their transparent grey is white
+            assert distance(image, cv2.imread(str(path))).max() <= 1
+        elif Image.open(path).has_transparency_data:
+            shown = Image.alpha_composite(
+                Image.new("RGBA", image.shape[1::-1], "white"), Image.open(path).convert("RGBA")
+            )
+            assert distance(image[..., ::-1], np.array(shown)[..., :3]).max() <= 3, path
         else:
             assert distance(image, cv2.imread(str(path))).max() <= 2, path
     assert sorted(refused) == ["16bit.cropped.tif", "testorig12.jpg"]
-    assert "--bit-depth" in refused["16bit.cropped.tif"] and "12-bit JPEG" in refused["testorig12.jpg"]
+    assert "bit_depth" in refused["16bit.cropped.tif"] and "12-bit JPEG" in refused["testorig12.jpg"]
     assert capfd.readouterr().err == ""
 
 
@@ -76,7 +83,7 @@ def test_dark_deep_images_are_refused_until_their_depth_is_given():
     dark = SCENE // 3
     for bits in (10, 12):
         file = encoded(deep(dark, bits), ".png")
-        with pytest.raises(ImageError, match="--bit-depth"):
+        with pytest.raises(ImageError, match="bit_depth"):
             decode(file)
         assert distance(decode(file, bits), dark).max() == 0
     with pytest.raises(ImageError, match="more than 10 bits"):
@@ -88,7 +95,7 @@ def test_dark_deep_images_are_refused_until_their_depth_is_given():
 def test_a_hot_pixel_does_not_turn_12_bit_data_black():
     samples = deep(SCENE, 12)
     samples[5, 5] = 65535
-    with pytest.raises(ImageError, match="--bit-depth"):
+    with pytest.raises(ImageError, match="bit_depth"):
         from_array(samples)
 
 
@@ -104,8 +111,9 @@ def test_deep_tiffs_that_opencv_misreads_are_refused(tag, value, cause):
 
 def test_arrays_work_as_files_do():
     grey = SCENE[..., 1]
+    opaque = cv2.cvtColor(SCENE, cv2.COLOR_BGR2BGRA)
     assert from_array(SCENE) is SCENE
-    for array in (grey, grey[..., None], np.dstack([SCENE, grey]), np.dstack([SCENE, grey])[::-1], deep(grey, 12)):
+    for array in (grey, grey[..., None], opaque, opaque[::-1], deep(grey, 12)):
         assert np.array_equal(from_array(array), decode(encoded(np.ascontiguousarray(array), ".png")))
     assert np.array_equal(from_array(grey), np.dstack([grey] * 3))
     assert np.array_equal(from_array(np.dstack([SCENE, grey])), SCENE)
@@ -131,9 +139,9 @@ def test_ambiguous_arrays_are_refused(array, cause):
 
 
 def test_one_lazy_pil_image_serves_many_threads():
-    image = Image.open(photos(1)[0])
+    image = Image.open(SCENES[0])
     with ThreadPoolExecutor(8) as pool:
-        assert all(np.array_equal(got, cv2.imread(str(photos(1)[0]))) for got in pool.map(from_pil, [image] * 8))
+        assert all(np.array_equal(got, cv2.imread(str(SCENES[0]))) for got in pool.map(from_pil, [image] * 8))
 
 
 def test_damaged_files_are_refused_in_silence(capfd):
@@ -141,7 +149,7 @@ def test_damaged_files_are_refused_in_silence(capfd):
     files = {name: file[: len(file) * 3 // 4] for name, file in whole.items()}
     files |= forms.damaged_jpegs(JPEG) | forms.garbled_jpegs(JPEG)
     files["png"] = whole["plain.png"][:500] + b"?" + whole["plain.png"][501:]
-    files["heic"] = data("formats", "libheif", "example.heic").read_bytes()[:100_000]
+    files["heic"] = (ROOT / "tests" / "images" / "transparent.heic").read_bytes()[:-100]
     for name, file in files.items():
         with pytest.raises(ImageError, match="truncated or damaged"):
             pytest.fail(f"{name} gave {decode(file).shape}")
@@ -251,6 +259,6 @@ def test_read_names_what_is_wrong(tmp_path, monkeypatch):
 
 
 def test_imaging_libraries_are_not_imported_until_needed():
-    program = "import sys, pipeline.images.decode, pipeline.sources, pipeline.outputs.records; print(*sys.modules)"
+    program = "import sys, pipeline.images.pages, pipeline.sources, pipeline.outputs.records; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True).stdout.split()
     assert "numpy" in loaded and not {"cv2", "PIL", "simplejpeg", "pi_heif"} & set(loaded)

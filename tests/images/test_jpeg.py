@@ -5,16 +5,17 @@ import struct
 import pytest
 from PIL import Image
 
-from pipeline.images.jpeg import exif_orientation, gpu_header, layout, tidied
+from pipeline.images.jpeg import exif_orientation, gpu_header
 from tests.images import forms
 from tests.images.forms import saved
-from tests.support import data, photos
+from tests.support import SCENES
 
 SCENE = forms.scene(240, 320)
 
 
 def test_headers_agree_with_pillow():
-    files = [path.read_bytes() for path in [*photos(), *data("formats", "exif").glob("*.jpg")]]
+    files = [path.read_bytes() for path in SCENES]
+    files += [saved(SCENE, "JPEG", orientation=orientation) for orientation in forms.STORED]
     files += [saved(SCENE, "JPEG", "L"), saved(SCENE, "JPEG", subsampling=1), saved(SCENE, "JPEG") + b"trailer"]
     for file in files:
         image = Image.open(io.BytesIO(file))
@@ -33,7 +34,8 @@ def test_only_plain_complete_files_go_to_the_hardware():
         "tiny": saved(SCENE[:1, :1], "JPEG"),
         "png": saved(SCENE, "PNG"),
         "empty": b"",
-        **{name: data("formats", "mozjpeg", name).read_bytes() for name in ("testimgari.jpg", "testorig12.jpg")},
+        "arithmetic": plain.replace(b"\xff\xc0\0\x11\x08", b"\xff\xc9\0\x11\x08"),
+        "12 bits": plain.replace(b"\xff\xc0\0\x11\x08", b"\xff\xc1\0\x11\x0c"),
     }
     assert gpu_header(plain) == (320, 240, 1)
     assert [name for name, file in files.items() if gpu_header(file)] == []
@@ -56,8 +58,6 @@ def test_the_parser_survives_any_header():
         for _ in range(chance.randint(1, 4)):
             at = chance.randrange(chance.choice([60, 700]))
             mutated[at : at + chance.randint(0, 2)] = bytes([chance.choice([0, 255, chance.randrange(256)])])
-        if found := layout(bytes(mutated)):
-            assert tidied(bytes(mutated), found).endswith(b"\xff\xd9")
         if header := gpu_header(bytes(mutated)):
             assert min(header) >= 1 and header.orientation <= 8
             accepted += 1

@@ -1,6 +1,7 @@
 import io
 import os
 import struct
+from contextlib import suppress
 
 import cv2
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from PIL import Image, TiffImagePlugin
 
 from pipeline import ImageError
+from pipeline.images.decode import decode
 from pipeline.images.pages import has_pages, read_pages
 from tests.images import forms
 
@@ -103,3 +105,18 @@ def test_what_is_no_file_has_no_pages(tmp_path):
 def test_a_jpeg_is_not_opened(monkeypatch):
     monkeypatch.setattr(os, "open", lambda *_: pytest.fail("opened"))
     assert not has_pages("photo.JPG")
+
+
+@pytest.mark.parametrize("kind", ["GIF", "PNG", "WEBP", "AVIF", "TIFF"])
+@pytest.mark.filterwarnings("ignore")
+def test_no_cut_loses_frames_in_silence(kind, written):
+    """A cut file is read as the detector would read it. It may end early only with an error."""
+    file = animation(kind, [picture.resize((8, 8)) for picture in PICTURES])
+    silent = []
+    for cut in range(1, len(file)):
+        path = written(file[:cut])
+        with suppress(ImageError):
+            frames = list(read_pages(path)) if has_pages(path) else [decode(file[:cut])]
+            if len(frames) < len(PICTURES):
+                silent.append(cut)
+    assert len(silent) == (2 if kind == "GIF" else 0)  # exactly between frames, as a whole GIF may end
