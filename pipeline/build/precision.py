@@ -1,135 +1,183 @@
 """Which part of a graph runs in FP16.
 
 The network does, with whatever then only selects or moves its values. Box arithmetic does not: above 512, FP16 steps
-by half a pixel.
+by half a pixel. A weakly typed build is told so with `half_and_exact`, a strongly typed one with `to_half`.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 
-from pipeline.graph.ops import (
+from pipeline.graph.ops import Graph, Node, Ops, Tensor, gs, producer, standard_opset, to_graph, to_model
+from pipeline.graph.patterns import (
     CONVOLUTIONS,
     QUANTIZING,
-    Graph,
-    Node,
-    Ops,
-    Tensor,
-    between_convolutions,
-    gs,
-    producer,
-    standard_opset,
-    to_graph,
-    to_model,
+    SIMPLE_ACTIVATIONS,
+    input_dependent_names,
+    regions_between_convolutions,
+    silu_input,
+    subgraphs,
 )
 
-_HEAVY = {*CONVOLUTIONS, "Gemm", "MatMul"}
-_MOVES = {"Concat", "Flatten", "Gather", "GatherElements", "Identity", "Reshape", "Slice", "Split", "Squeeze"}
-_MOVES |= {"Transpose", "Unsqueeze", "ArgMax", "ReduceMax", "TopK", "ScatterElements", "Min", "Shape"}
-_ACTIVATIONS = {"Relu", "LeakyRelu", "HardSwish", "Clip"}
+_LAYERS = {*CONVOLUTIONS, "Gemm", "MatMul"}
+_ACTIVATIONS = {*SIMPLE_ACTIVATIONS, "Clip"}
+_RESHAPING = {"Concat", "Flatten", "Identity", "Reshape", "Shape", "Split", "Squeeze", "Transpose", "Unsqueeze"}
+_SELECTING = {"ArgMax", "Gather", "GatherElements", "Min", "ReduceMax", "ScatterElements", "Slice", "TopK"}
+_FP16_SCALES_OPSET = 19  # the first in which QuantizeLinear takes FP16
+
+
+class PinnedTensors(NamedTuple):
+    """The names of the tensors whose precision TensorRT may not choose."""
+
+    half: set[str]  # FP16
+    exact: set[str]  # FP32: all that is computed after the FP16 part
 
 
 def is_quantized(model: onnx.ModelProto) -> bool:
+    """Whether a graph has QuantizeLinear or DequantizeLinear nodes."""
     return any(node.op_type in QUANTIZING for node in model.graph.node)
 
 
-def half_and_exact(model: onnx.ModelProto) -> tuple[set[str], set[str]]:
-    """The names of the tensors to pin to FP16, and of those to pin to FP32, which are computed after the FP16 part.
+def half_and_exact(model: onnx.ModelProto) -> PinnedTensors:
+    """Choose the tensors to pin to FP16 and to FP32 in a weakly typed build.
 
     TensorRT 8 finds no kernel for layers of both kinds that it has fused. So after the last convolutions nothing is
     pinned to FP16, and neither is a convolution that FP32 arithmetic reads directly.
     """
     graph = to_graph(model)
-    network = _network(graph)
-    half, after = _half_nodes(graph, network), set[str]()
+    network = _network_nodes(graph)
+    half_nodes = _half_nodes(graph, network)
+
+    exact: set[str] = set()
     for node in graph.nodes:
-        follows = any(t.name in after or id(producer(t)) in half for t in node.inputs if _is_float(t))
-        if follows and id(node) not in half and id(node) not in network:
-            after.update(tensor.name for tensor in node.outputs)
-    region = between_convolutions(graph)
-    mixed, pinned = set(map(region, after)), set()
-    for node in (node for node in graph.nodes if id(node) in half):
+        if id(node) in half_nodes or id(node) in network:
+            continue
+        floats = filter(_is_float, node.inputs)
+        if any(tensor.name in exact or id(producer(tensor)) in half_nodes for tensor in floats):
+            exact.update(tensor.name for tensor in node.outputs)
+
+    region_of = regions_between_convolutions(graph)
+    exact_regions = {region_of(name) for name in exact}
+    half = set()
+    for node in graph.nodes:
+        if id(node) not in half_nodes:
+            continue
         output = node.outputs[0]
-        read_exactly = any(reader.outputs[0].name in after for reader in output.outputs)
-        if not (read_exactly if node.op in CONVOLUTIONS else region(output.name) in mixed):
-            pinned.add(output.name)
-    return pinned, after
+        if node.op in CONVOLUTIONS:
+            may_fuse_with_exact = any(reader.outputs[0].name in exact for reader in output.outputs)
+        else:
+            may_fuse_with_exact = region_of(output.name) in exact_regions
+        if not may_fuse_with_exact:
+            half.add(output.name)
+    return PinnedTensors(half, exact)
 
 
 def to_half(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The graph with FP16 types, for a strongly typed build. Its inputs and outputs stay FP32."""
-    if is_quantized(model) and standard_opset(model).version < 19:
-        model = onnx.version_converter.convert_version(model, 19)  # the first with FP16 scales
+    """Give a graph FP16 types, for a strongly typed build. Its inputs and outputs stay FP32."""
+    if is_quantized(model) and standard_opset(model).version < _FP16_SCALES_OPSET:
+        model = onnx.version_converter.convert_version(model, _FP16_SCALES_OPSET)
     graph = to_graph(model)
-    ops, half, nodes = Ops(graph), _half_nodes(graph, _network(graph)), list(graph.nodes)
-    narrowed = {t.name for node in nodes if id(node) in half for t in node.outputs if _is_float(t)}
-    converted: dict[tuple[str, bool], Tensor] = {}
+    ops = Ops(graph)
+    half_nodes = _half_nodes(graph, _network_nodes(graph))
+    casts = _Casts(ops, [node for node in graph.nodes if id(node) in half_nodes])
 
-    def convert(tensor: Tensor, narrow: bool) -> Tensor:
-        if not _is_float(tensor) or narrow == (tensor.name in narrowed):
-            return tensor
-        if (tensor.name, narrow) not in converted:
-            converted[tensor.name, narrow] = (
-                ops.constant(_narrow(tensor.values))
-                if isinstance(tensor, gs.Constant)
-                else ops.cast(tensor, np.float16 if narrow else np.float32)
-            )
-        return converted[tensor.name, narrow]
+    for node in list(graph.nodes):
+        inputs = []
+        for index, tensor in enumerate(node.inputs):
+            is_resize_argument = node.op == "Resize" and index > 0  # scales are FP32 whatever the data is
+            if id(node) in half_nodes and not is_resize_argument:
+                inputs.append(casts.as_half(tensor))
+            else:
+                inputs.append(casts.as_float(tensor))
+        node.inputs = inputs
 
-    for node in nodes:
-        data = 1 if node.op == "Resize" else len(node.inputs)  # its scales are FP32 whatever the data is
-        node.inputs = [convert(t, id(node) in half and i < data) for i, t in enumerate(node.inputs)]
     for index, output in enumerate(graph.outputs):
-        if output.name in narrowed:
-            wide = graph.outputs[index] = convert(output, False)
-            wide.name, wide.dtype, wide.shape, output.name = output.name, np.float32, output.shape, ops.name("half")
+        widened = casts.as_float(output)
+        if widened is not output:
+            widened.name = output.name
+            widened.dtype = np.float32
+            widened.shape = output.shape
+            output.name = ops.name("half")
+            graph.outputs[index] = widened
     return to_model(graph)
 
 
-def _narrow(values: np.ndarray) -> np.ndarray:
-    """FP16 without new infinities or zeros: a scale or an epsilon of 0 would break the graph."""
+class _Casts:
+    """Gives the FP32 tensors of a graph in either precision, once `half_nodes` yield FP16. Each is converted once."""
+
+    def __init__(self, ops: Ops, half_nodes: list[Node]) -> None:
+        self._ops = ops
+        self._half_names = {tensor.name for node in half_nodes for tensor in node.outputs if _is_float(tensor)}
+        self._converted: dict[str, Tensor] = {}
+
+    def as_half(self, tensor: Tensor) -> Tensor:
+        if not _is_float(tensor) or tensor.name in self._half_names:
+            return tensor
+        return self._convert(tensor, np.float16)
+
+    def as_float(self, tensor: Tensor) -> Tensor:
+        if tensor.name not in self._half_names:
+            return tensor
+        return self._convert(tensor, np.float32)
+
+    def _convert(self, tensor: Tensor, dtype: type) -> Tensor:
+        if tensor.name not in self._converted:
+            if isinstance(tensor, gs.Constant):
+                self._converted[tensor.name] = self._ops.constant(_round_to_half(tensor.values))
+            else:
+                self._converted[tensor.name] = self._ops.cast(tensor, dtype)
+        return self._converted[tensor.name]
+
+
+def _round_to_half(values: np.ndarray) -> np.ndarray:
+    """Round to FP16 without new infinities or zeros: a scale or an epsilon of 0 would break the graph."""
     limits = np.finfo(np.float16)
-    return (np.sign(values) * np.clip(np.abs(values), limits.smallest_subnormal, limits.max)).astype(np.float16)
+    magnitudes = np.clip(np.abs(values), limits.smallest_subnormal, limits.max)
+    return (np.sign(values) * magnitudes).astype(np.float16)
 
 
 def _is_float(tensor: Tensor) -> bool:
     return tensor.dtype is not None and tensor.dtype == np.float32
 
 
-def _network(graph: Graph) -> set[int]:
-    """The ids of convolutions and matrix products, and of all nodes that their values come from."""
-    found: set[int] = set()
+def _network_nodes(graph: Graph) -> set[int]:
+    """The ids of the convolutions and matrix products, and of all nodes that their values come from."""
+    network: set[int] = set()
     for node in reversed(graph.nodes):
-        readers = (reader for tensor in node.outputs for reader in tensor.outputs if reader.op != "Shape")
-        if node.op in _HEAVY or any(id(reader) in found for reader in readers):
-            found.add(id(node))
-    return found
+        readers = [reader for tensor in node.outputs for reader in tensor.outputs if reader.op != "Shape"]
+        if node.op in _LAYERS or any(id(reader) in network for reader in readers):
+            network.add(id(node))
+    return network
 
 
 def _half_nodes(graph: Graph, network: set[int]) -> set[int]:
-    half = set()
-    pixels = {tensor.name for tensor in graph.inputs}  # what depends on the inputs' values, not only on their shapes
-    for node in graph.nodes:
-        if node.op != "Shape" and any(tensor.name in pixels for tensor in node.inputs):
-            pixels.update(tensor.name for tensor in node.outputs)
-        floats = [t for t in node.inputs if _is_float(t) and not isinstance(t, gs.Constant)]
-        known = all(t.dtype is not None for t in [*node.inputs, *node.outputs] if t.name)
-        if not known or node.op == "Cast" or any(isinstance(value, gs.Graph) for value in node.attrs.values()):
-            continue
+    """The ids of the nodes that run in FP16. Those that compute from shapes alone, such as grids, do not."""
+    from_pixels = input_dependent_names(graph.nodes, [tensor.name for tensor in graph.inputs])
+    half: set[int] = set()
+    for node in filter(_can_change_type, graph.nodes):
+        computed = [tensor for tensor in node.inputs if _is_float(tensor) and not isinstance(tensor, gs.Constant)]
         if id(node) in network:
-            narrow = node.op in QUANTIZING or any(tensor.name in pixels for tensor in floats)
-        else:
-            follows = bool(floats) and all(id(producer(tensor)) in half for tensor in floats)
-            mixes = node.op == "Concat" and len(floats) < len(node.inputs)
-            narrow = follows and not mixes and (node.op in _MOVES or _activates(node))
-        if narrow:
-            half.add(id(node))
+            if node.op in QUANTIZING or any(tensor.name in from_pixels for tensor in computed):
+                half.add(id(node))
+        elif computed and all(id(producer(tensor)) in half for tensor in computed):
+            adds_constants = node.op == "Concat" and len(computed) < len(node.inputs)
+            if not adds_constants and (node.op in _RESHAPING | _SELECTING or _is_activation(node)):
+                half.add(id(node))
     return half
 
 
-def _activates(node: Node) -> bool:
-    """Whether a node is a convolution's activation, or half of its SiLU."""
-    if node.op == "Mul":
-        return any((gate := producer(t, "Sigmoid")) and gate.inputs[0] in node.inputs for t in node.inputs)
+def _can_change_type(node: Node) -> bool:
+    """Whether a node's types are all known, and none of them is fixed by an attribute or a subgraph."""
+    if node.op == "Cast" or subgraphs(node):
+        return False
+    return all(tensor.dtype is not None for tensor in (*node.inputs, *node.outputs) if tensor.name)
+
+
+def _is_activation(node: Node) -> bool:
+    """Whether a node is a convolution's activation, or either node of a SiLU."""
     if node.op == "Sigmoid":
-        return all(reader.op == "Mul" and node.inputs[0] in reader.inputs for reader in node.outputs[0].outputs)
-    return node.op in _ACTIVATIONS and producer(node.inputs[0], "Conv") is not None
+        return all(silu_input(reader) is node.inputs[0] for reader in node.outputs[0].outputs)
+    if node.op in _ACTIVATIONS:
+        return producer(node.inputs[0], "Conv") is not None
+    return silu_input(node) is not None

@@ -1,93 +1,146 @@
 """Rewrites of a Concat that convolutions read. They are linear, so work can move from one side to the other."""
 
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 
-from pipeline.build.rewrites.patterns import (
-    channels,
-    doubling,
-    is_dense,
-    joins_channels,
-    set_weights,
-    weights,
-)
-from pipeline.graph.ops import Graph, Node, Ops, Tensor, geometry, producer, replace
+from pipeline.build.rewrites.maps import channel_count, is_channel_concat, is_channel_split
+from pipeline.graph.ops import Graph, Node, Ops, Tensor, gs, producer, replace
+from pipeline.graph.patterns import conv_geometry, conv_weights, is_plain_convolution, set_conv_weights
+
+# The values of a Resize's coordinate_transformation_mode and nearest_mode with which doubling just repeats pixels.
+_REPEATING_MODES = {
+    ("asymmetric", "floor"),
+    ("asymmetric", "round_prefer_floor"),
+    ("half_pixel", "round_prefer_floor"),
+    ("half_pixel", "round_prefer_ceil"),
+}
 
 
 def fold_residuals(graph: Graph) -> None:
-    """conv(concat(a, a + b)) is a convolution of concat(a, b): the sum needs no layer of its own."""
+    """Turn conv(concat(a, a + b)) into a convolution of concat(a, b), so that the sum needs no layer of its own."""
     ops = Ops(graph)
-    for concat, conv, columns in _read_once(graph):
-        places = dict(zip((tensor.name for tensor in concat.inputs), columns, strict=True))
-        for tensor, own in zip(concat.inputs, columns, strict=True):
-            for split in (node for node in tensor.outputs if node.op == "Split" and node.attrs.get("axis") == 1):
-                places.update(
-                    zip((part.name for part in split.outputs), _columns(split.outputs, own.start), strict=True)
-                )
+    for concat, conv in _convolved_concats(graph):
         total = concat.inputs[-1]
         add = producer(total, "Add")
-        if not add or len(total.outputs) > 1 or any(channels(term) != channels(total) for term in add.inputs):
+        if add is None or len(total.outputs) > 1:
             continue
-        for known, other in (add.inputs, add.inputs[::-1]):
-            if known.name in places and other.name not in places and other.shape[2:] == known.shape[2:]:
-                kernel, bias = weights(conv)
-                kernel[:, places[known.name]] += kernel[:, columns[-1]]
-                set_weights(ops, conv, kernel, bias)
-                concat.inputs[-1] = other
+        if any(channel_count(term) != channel_count(total) for term in add.inputs):
+            continue
+        joined = _channels_by_name(concat)
+        for shortcut, branch in (add.inputs, add.inputs[::-1]):
+            if shortcut.name in joined and branch.name not in joined and branch.shape[2:] == shortcut.shape[2:]:
+                kernel, bias = conv_weights(conv)
+                kernel[:, joined[shortcut.name]] += kernel[:, joined[total.name]]
+                set_conv_weights(ops, conv, kernel, bias)
+                concat.inputs[-1] = branch
                 break
 
 
 def distribute_convolutions(graph: Graph) -> None:
-    """A 1x1 convolution of a Concat is a sum of convolutions, so parts that would be copied can stay where they are.
+    """Turn a 1x1 convolution of a Concat into a sum of convolutions, so that parts which would be copied are not.
 
-    A part that is enlarged first gets one transposed convolution for both steps.
+    A part that is upsampled first gets one transposed convolution for both steps.
     """
     ops = Ops(graph)
-    for concat, conv, columns in _read_once(graph):
-        if geometry(conv)[:3] != ([1, 1], [1, 1], [0, 0, 0, 0]):
-            continue
-        (kernel, bias), terms, rest = weights(conv), [], []
-        for tensor, own in zip(concat.inputs, columns, strict=True):
-            if resize := doubling(tensor):
-                spread = np.tile(kernel[:, own].swapaxes(0, 1), (2, 2))
-                terms.append(ops("ConvTranspose", resize.inputs[0], spread, kernel_shape=[2, 2], strides=[2, 2]))
-            elif any(node.op == "Split" for node in tensor.outputs):
-                terms.append(ops("Conv", tensor, kernel[:, own], **conv.attrs))
-            else:
-                rest.append((tensor, kernel[:, own]))
-        if terms and rest:
-            tensors, kernels = map(list, zip(*rest, strict=True))
-            total = ops("Conv", ops.concat(tensors, axis=1), np.concatenate(kernels, axis=1), bias, **conv.attrs)
-            total.inputs[0].name = f"{conv.name}.rest"
-            for term in terms:
-                total = ops("Add", total, term)
-            total.dtype, total.shape = np.float32, conv.outputs[0].shape  # it may be a part of the next Concat
-            replace(conv.outputs[0], total)
+    for concat, conv in _convolved_concats(graph):
+        geometry = conv_geometry(conv)
+        if geometry.kernel == [1, 1] and geometry.strides == [1, 1] and not any(geometry.pads):
+            _distribute(ops, concat, conv)
+
+
+def _distribute(ops: Ops, concat: Node, conv: Node) -> None:
+    kernel, bias = conv_weights(conv)
+    terms = []
+    remaining_parts = []
+    remaining_kernels = []
+    for part, channels in zip(concat.inputs, _channel_ranges(concat.inputs), strict=True):
+        part_kernel = kernel[:, channels]
+        small = _upsampled_from(part)
+        if small is not None:
+            repeated = np.tile(part_kernel.swapaxes(0, 1), (2, 2))
+            terms.append(ops("ConvTranspose", small, repeated, kernel_shape=[2, 2], strides=[2, 2]))
+        elif any(reader.op == "Split" for reader in part.outputs):
+            terms.append(ops("Conv", part, part_kernel, **conv.attrs))
+        else:
+            remaining_parts.append(part)
+            remaining_kernels.append(part_kernel)
+    if not terms or not remaining_parts:
+        return
+
+    remainder = ops.concat(remaining_parts, axis=1)
+    total = ops("Conv", remainder, np.concatenate(remaining_kernels, axis=1), bias, **conv.attrs)
+    total.inputs[0].name = f"{conv.name}.rest"
+    for term in terms:
+        total = ops("Add", total, term)
+    # The sum may be a part of the next Concat, whose channels must then be known.
+    total.dtype = np.float32
+    total.shape = conv.outputs[0].shape
+    replace(conv.outputs[0], total)
 
 
 def copy_by_convolution(graph: Graph) -> None:
     """Where TensorRT would copy a part into a Concat, let a convolution do it: in INT8 that is four times as fast."""
     ops = Ops(graph)
-    for concat in list(filter(joins_channels, graph.nodes)):
-        if not (concat.outputs[0].outputs and all(map(is_dense, concat.outputs[0].outputs))):
+    for concat in _channel_concats(graph):
+        readers = concat.outputs[0].outputs
+        if not readers or not all(map(is_plain_convolution, readers)):
             continue
         for index, part in enumerate(list(concat.inputs)):
-            shared = any(node.op not in ("Conv", "Concat") for node in part.outputs)
-            if shared or producer(part, "Resize") or producer(part, "MaxPool"):
-                concat.inputs[index] = ops("Conv", part, np.eye(part.shape[1])[:, :, None, None], kernel_shape=[1, 1])
-                concat.inputs[index].inputs[0].name = f"{concat.name}.copy{index}"
+            if _would_be_copied(part):
+                identity = np.eye(channel_count(part))[:, :, None, None]
+                copy = ops("Conv", part, identity, kernel_shape=[1, 1])
+                copy.inputs[0].name = f"{concat.name}.copy{index}"
+                concat.inputs[index] = copy
 
 
-def _read_once(graph: Graph) -> Iterator[tuple[Node, Node, list[slice]]]:
-    """Each such Concat, its convolution, and the channels of each of its inputs."""
-    for concat in list(filter(joins_channels, graph.nodes)):
+def _would_be_copied(part: Tensor) -> bool:
+    """Whether TensorRT cannot have this input of a Concat written straight into the Concat's memory."""
+    if any(reader.op not in ("Conv", "Concat") for reader in part.outputs):
+        return True
+    return any(node.op in ("Resize", "MaxPool") for node in part.inputs)
+
+
+def _channel_concats(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if is_channel_concat(node)]
+
+
+def _convolved_concats(graph: Graph) -> Iterator[tuple[Node, Node]]:
+    """Each Concat of channels that only one plain convolution reads, with that convolution."""
+    for concat in _channel_concats(graph):
         readers = concat.outputs[0].outputs
-        if len(readers) == 1 and is_dense(readers[0]):
-            yield concat, readers[0], _columns(concat.inputs, 0)
+        if len(readers) == 1 and is_plain_convolution(readers[0]):
+            yield concat, readers[0]
 
 
-def _columns(tensors: list[Tensor], start: int) -> list[slice]:
-    edges = list(accumulate((channels(tensor) or 0 for tensor in tensors), initial=start))
-    return list(map(slice, edges, edges[1:]))
+def _channel_ranges(tensors: list[Tensor], start: int = 0) -> list[slice]:
+    """The channels that each of these tensors takes when they are joined, counted from `start`."""
+    edges = accumulate(map(channel_count, tensors), initial=start)
+    return [slice(first, stop) for first, stop in pairwise(edges)]
+
+
+def _channels_by_name(concat: Node) -> dict[str, slice]:
+    """Where in a Concat's output each input lies, and each part that a Split makes of an input."""
+    ranges = _channel_ranges(concat.inputs)
+    by_name = {tensor.name: channels for tensor, channels in zip(concat.inputs, ranges, strict=True)}
+    for tensor, channels in zip(concat.inputs, ranges, strict=True):
+        for split in filter(is_channel_split, tensor.outputs):
+            names = [part.name for part in split.outputs]
+            by_name.update(zip(names, _channel_ranges(split.outputs, channels.start), strict=True))
+    return by_name
+
+
+def _upsampled_from(tensor: Tensor) -> Tensor | None:
+    """The map whose pixels a Resize repeats 2x2 times to make `tensor`, if `tensor` has only one reader."""
+    resize = producer(tensor, "Resize")
+    if resize is None or len(resize.inputs) != 3 or len(tensor.outputs) > 1:
+        return None
+    small, _, scales = resize.inputs
+    if not isinstance(scales, gs.Constant) or scales.values.tolist() != [1, 1, 2, 2]:
+        return None
+    coordinates = resize.attrs.get("coordinate_transformation_mode", "half_pixel")
+    rounding = resize.attrs.get("nearest_mode", "round_prefer_floor")
+    if resize.attrs.get("mode", "nearest") != "nearest" or (coordinates, rounding) not in _REPEATING_MODES:
+        return None
+    return small
