@@ -7,86 +7,139 @@ before; the others, which nothing uses, do not.
 import numpy as np
 import onnx
 
-from pipeline.graph.ops import Node, Ops, Tensor, activated_convolution, geometry, gs, producer, to_graph, to_model
+from pipeline.graph.ops import Node, Ops, Tensor, gs, producer, to_graph, to_model
+from pipeline.graph.patterns import activated_convolution, conv_geometry, has_explicit_padding
 
 MIN_SCORE = "min_score"  # the input that takes the threshold: FP32 [1]
 
+Branch = list[Node]  # convolutions in a row, first to last
+
 
 def crop_branches(model: onnx.ModelProto) -> onnx.ModelProto:
-    """`model` ends at the candidates. It gains the input `MIN_SCORE`, which only a head like YOLOv8's uses."""
+    """Crop the branches of a model that ends at the candidates.
+
+    The model gains the input `MIN_SCORE`. A head that is not laid out as YOLOv8's stays whole and ignores it.
+    """
     graph = to_graph(model)
     min_score = gs.Variable(MIN_SCORE, np.float32, [1])
     graph.inputs.append(min_score)
-    sigmoid = _upstream(graph.outputs[1], "Identity", "Sigmoid")
-    if sigmoid is None or (top := producer(sigmoid.inputs[0], "TopK")) is None:
+    scores = graph.outputs[1]
+    anchors = _candidate_anchors(scores)
+    if anchors is None:
         return to_model(graph)
-    ops, index = Ops(graph), top.outputs[1]
-    passing = ops("Greater", graph.outputs[1], min_score)
-    picks = [pick for add in index.outputs if add.op == "Add" for pick in add.outputs[0].outputs if pick.op == "Gather"]
-    for pick in picks:
-        branches = [_branch(level) for level in _maps(pick.inputs[0])]
-        cell = index
-        for nodes in branches if all(branches) else ():
-            size = ops.slice(ops("Shape", nodes[0].inputs[0]), 2, 4, axis=0)
-            area = ops("ReduceProd", size)
-            own = ops("And", passing, ops("And", ops("Greater", cell, -1), ops("Less", cell, area)))
-            _crop(ops, nodes, size, ops("Compress", cell, ops("Reshape", own, [-1])))
-            cell = ops("Sub", cell, area)
+
+    ops = Ops(graph)
+    passing = ops("Greater", scores, min_score)
+    for table in _tables_gathered_at(anchors):
+        branches = [_branch(level) for level in _maps(table)]
+        if all(branches):
+            _crop_levels(ops, branches, anchors, passing)
     return to_model(graph)
 
 
-def _crop(ops: Ops, nodes: list[Node], size: Tensor, cells: Tensor) -> None:
-    """Run `nodes` around `cells`, which count row by row in a map of `size`, and fill the rest with zeros."""
-    margin, width = sum(max(geometry(node)[2]) for node in nodes), ops.slice(size, 1, 2)
-    places = ops("Reshape", ops.concat([ops("Div", cells, width), ops("Mod", cells, width)]), [2, -1])
-    # The added column keeps the rectangle from being empty.
-    last = ops.reduce("ReduceMax", ops.concat([places, np.zeros((2, 1), np.int64)]), 1)
-    first = ops.reduce("ReduceMin", ops.concat([places, ops("Unsqueeze", last, [1])]), 1)
-    start, stop = ops("Max", ops("Sub", first, margin), 0), ops("Min", ops("Add", last, margin + 1), size)
-    nodes[0].inputs[0] = ops("Slice", nodes[0].inputs[0], start, stop, [2, 3])
-    whole, part = nodes[-1].outputs[0], gs.Variable(ops.name("part"))
-    nodes[-1].outputs[0] = part
-    padded = ops("Pad", part, ops.concat([[0, 0], start, [0, 0], ops("Sub", size, stop)]))
-    padded.inputs[0].outputs[0] = whole
+def _candidate_anchors(scores: Tensor) -> Tensor | None:
+    """The anchor of each candidate, [B,K], if the scores are just the sigmoid of a TopK's values."""
+    sigmoid = _chain_start(scores, "Identity", "Sigmoid")
+    if sigmoid is None:
+        return None
+    top_k = producer(sigmoid.inputs[0], "TopK")
+    return None if top_k is None else top_k.outputs[1]
 
 
-def _maps(rows: Tensor) -> list[Tensor]:
-    """The maps [B,C,H,W] whose cells, level by level, are the rows [B*A,C]."""
-    joined = _upstream(rows, "Reshape", "Concat")
-    turns = [_upstream(part, "Reshape", "Transpose") for part in joined.inputs] if joined else []
-    maps = [turn.inputs[0] for turn in turns if turn and turn.attrs.get("perm") == [0, 2, 3, 1]]
-    whole = len(maps) == len(turns) and all(level.shape and level.shape[1] == rows.shape[1] for level in maps)
-    return maps if whole else []
+def _tables_gathered_at(anchors: Tensor) -> list[Tensor]:
+    """The tables [B*A,C] from which the candidates' rows are taken, once each image's offset is added to `anchors`."""
+    row_numbers = [node.outputs[0] for node in anchors.outputs if node.op == "Add"]
+    return [node.inputs[0] for rows in row_numbers for node in rows.outputs if node.op == "Gather"]
 
 
-def _branch(level: Tensor) -> list[Node]:
-    """The convolutions that keep a map's size and serve only `level`, first to last."""
-    found: list[Node] = []
-    conv = producer(level, "Conv") if sum(node.op != "Shape" for node in level.outputs) == 1 else None
-    while conv and _keeps_size(conv) and (not found or _feeds_only(conv, found[0])):
-        found.insert(0, conv)
+def _crop_levels(ops: Ops, branches: list[Branch], anchors: Tensor, passing: Tensor) -> None:
+    """Crop the branch of each level to the passing candidates on that level."""
+    cells = anchors  # counted from the first cell of the current level
+    for branch in branches:
+        size = ops.slice(ops("Shape", branch[0].inputs[0]), 2, 4, axis=0)
+        area = ops("ReduceProd", size)
+        on_level = ops("And", ops("Greater", cells, -1), ops("Less", cells, area))
+        wanted = ops("Reshape", ops("And", passing, on_level), [-1])
+        _crop(ops, branch, size, ops("Compress", cells, wanted))
+        cells = ops("Sub", cells, area)
+
+
+def _crop(ops: Ops, branch: Branch, size: Tensor, cells: Tensor) -> None:
+    """Run a branch only around `cells`, which count row by row in a map of `size`, and fill the rest with zeros."""
+    margin = sum(max(conv_geometry(conv).pads) for conv in branch)
+    width = ops.slice(size, 1, 2)
+    rows = ops("Div", cells, width)
+    columns = ops("Mod", cells, width)
+    positions = ops("Reshape", ops.concat([rows, columns]), [2, -1])
+    # One more position keeps the reductions, and the rectangle, from being empty.
+    last = ops.reduce("ReduceMax", ops.concat([positions, np.zeros((2, 1), np.int64)]), 1)
+    first = ops.reduce("ReduceMin", ops.concat([positions, ops("Unsqueeze", last, [1])]), 1)
+    start = ops("Max", ops("Sub", first, margin), 0)
+    stop = ops("Min", ops("Add", last, margin + 1), size)
+    branch[0].inputs[0] = ops("Slice", branch[0].inputs[0], start, stop, [2, 3])
+
+    # A Pad takes over the branch's output, so that its readers need no change.
+    whole = branch[-1].outputs[0]
+    cropped = gs.Variable(ops.name("part"))
+    branch[-1].outputs[0] = cropped
+    pads = ops.concat([[0, 0], start, [0, 0], ops("Sub", size, stop)])
+    pad = ops("Pad", cropped, pads).inputs[0]
+    pad.outputs[0] = whole
+
+
+def _maps(table: Tensor) -> list[Tensor]:
+    """The maps [B,C,H,W] whose cells, level by level, are the rows of a table [B*A,C]. Empty if there are none."""
+    concat = _chain_start(table, "Reshape", "Concat")
+    if concat is None:
+        return []
+    maps = []
+    for part in concat.inputs:
+        transpose = _chain_start(part, "Reshape", "Transpose")
+        if transpose is None or transpose.attrs.get("perm") != [0, 2, 3, 1]:
+            return []
+        level = transpose.inputs[0]
+        if not level.shape or level.shape[1] != table.shape[1]:
+            return []
+        maps.append(level)
+    return maps
+
+
+def _branch(level: Tensor) -> Branch:
+    """The convolutions that keep a map's size and serve only to make `level`."""
+    readers = [node for node in level.outputs if node.op != "Shape"]
+    if len(readers) != 1:
+        return []
+    branch: Branch = []
+    conv = producer(level, "Conv")
+    while conv is not None and _keeps_size(conv):
+        if branch and not _feeds_only(conv, branch[0]):
+            break
+        branch.insert(0, conv)
         conv = activated_convolution(conv.inputs[0])
-    return found
+    return branch
 
 
 def _feeds_only(node: Node, target: Node) -> bool:
-    """Whether every way on from `node` leads into `target`, with no convolution between."""
-    readers = [reader for reader in node.outputs[0].outputs if reader is not target]
-    return bool(node.outputs[0].outputs) and all(r.op != "Conv" and _feeds_only(r, target) for r in readers)
+    """Whether every path from `node` leads into `target`, with no convolution between."""
+    readers = node.outputs[0].outputs
+    others = [reader for reader in readers if reader is not target]
+    return bool(readers) and all(other.op != "Conv" and _feeds_only(other, target) for other in others)
 
 
-def _keeps_size(node: Node) -> bool:
-    if node.attrs.get("auto_pad", "NOTSET") != "NOTSET" or node.inputs[1].shape is None:
+def _keeps_size(conv: Node) -> bool:
+    if not has_explicit_padding(conv) or conv.inputs[1].shape is None:
         return False
-    size, strides, pads, dilations = geometry(node)
-    return strides == dilations == [1, 1] and [2 * pad + 1 for pad in pads] == size * 2
+    geometry = conv_geometry(conv)
+    is_centred = [2 * pad + 1 for pad in geometry.pads] == geometry.kernel * 2
+    return is_centred and geometry.strides == [1, 1] and geometry.dilations == [1, 1]
 
 
-def _upstream(tensor: Tensor, *kinds: str) -> Node | None:
-    """The far end of a chain of nodes of these kinds that makes `tensor`, if nothing branches off it."""
+def _chain_start(tensor: Tensor, *operators: str) -> Node | None:
+    """Go back from `tensor` through nodes of these operators. Returns the last reached, if nothing branches off."""
     node = None
-    for kind in kinds:
-        if len(tensor.outputs) > 1 or (node := producer(tensor, kind)) is None:
+    for operator in operators:
+        node = producer(tensor, operator)
+        if node is None or len(tensor.outputs) > 1:
             return None
         tensor = node.inputs[0]
     return node

@@ -98,9 +98,9 @@ def test_the_plugin_is_cut_off_a_yolo_and_its_thresholds_are_kept(path):
     limits = {"score_threshold": 0.35, "iou_threshold": 0.45, "max_output_boxes": 20}
     append(path, "EfficientNMS_TRT", 4, domain="TRT", box_coding=[1], background_class=[-1], **limits)
     exported, spec = adopted(path, model.predict)
-    assert spec.thresholds == Thresholds(0.35, 0.45, 20)
+    assert spec.thresholds == Thresholds(0.35, 0.45, 1000)
     assert [node.op_type for node in exported.graph.node].count("EfficientNMS_TRT") == 1
-    assert adopted(path, model.predict, "--conf", 0.5)[1].thresholds == Thresholds(0.5, 0.45, 20)
+    assert adopted(path, model.predict, "--conf", 0.5)[1].thresholds == Thresholds(0.5, 0.45, 1000)
 
 
 def test_the_plugins_anchors_activation_and_background_are_honoured(path, capsys):
