@@ -4,7 +4,7 @@ import argparse
 from dataclasses import fields
 from pathlib import Path
 
-from pipeline.export.foreign.options import CHOICES, ForeignOptions
+from pipeline.export.foreign.options import CHOICES, ForeignOptions, Options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,4 +32,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def options(args: argparse.Namespace) -> ForeignOptions:
     """The values of those flags."""
-    return ForeignOptions(**{field.name: getattr(args, field.name) for field in fields(ForeignOptions)})
+    values = {field.name: getattr(args, field.name) for field in fields(ForeignOptions)}
+    values |= {name: value for name, value in (("size", args.imgsz), ("names", args.names)) if isinstance(value, tuple)}
+    return Options(**values)

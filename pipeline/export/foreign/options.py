@@ -162,3 +162,13 @@ def _class_number(value: Any) -> int:
     if not (isinstance(value, str | Integral) and str(value).isdecimal()):
         raise PipelineError(f"{option('background')} takes a class number or none, not {value}")
     return int(value)
+
+
+@dataclass(frozen=True)
+class Options(ForeignOptions):
+    size: tuple[int, int] | None = None
+    names: tuple[str, ...] | None = None
+
+
+def flag(field: str) -> str:
+    return option(field)
