@@ -1,33 +1,35 @@
-"""The public `Detector`: takes inputs in, keeps a back end busy, and hands results out in order."""
+"""The public `Detector`: it takes inputs in, and hands them to a back end through the batching queue."""
 
 import os
-from collections import deque
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
-from dataclasses import replace
+from concurrent.futures import Future
 from functools import partial
-from itertools import groupby, islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pipeline.backends import choose_gpu
-from pipeline.backends.base import Backend
-from pipeline.backends.inputs import Fitted, fit, on_gpu
-from pipeline.backends.request import Request, thresholds_for, wanted_classes
-from pipeline.backends.tensorrt.engine import Engine, open_gpu
-from pipeline.backends.tensorrt.foreign import recognise
-from pipeline.errors import ImageError, PipelineError, command
-from pipeline.gpu.device import wake
+import numpy as np
+
+from pipeline.backends import open_backend
+from pipeline.backends.base import Backend, BackendOptions
+from pipeline.backends.inputs import HostImage, load_image, on_gpu
+from pipeline.backends.request import Classes, min_scores_for, thresholds_for, wanted_classes
+from pipeline.batching import BatchQueue
+from pipeline.errors import ImageError, PipelineError
+from pipeline.images.pages import has_pages
 from pipeline.images.pictures import Frame
-from pipeline.models.files import EngineFile
-from pipeline.results import Detections, Failure, Result
-from pipeline.spec import BIT_DEPTHS, MAX_CANDIDATES, Spec
-from pipeline.video import is_video
+from pipeline.results import BatchResult, Detections, Failure, Result
+from pipeline.streaming import Streamer, VideoSource
+from pipeline.video import is_live, is_video, public_name
+
+if TYPE_CHECKING:
+    from pipeline.video.feed import Feed
 
 
 class Detector:
-    """Runs an engine on TensorRT, or an ONNX file on ONNX Runtime. Safe to use from several threads.
+    """Runs an engine on TensorRT, or an ONNX file on ONNX Runtime.
+
+    It can be used from many threads at once, whose images then share batches. Close it, or use it in a `with` block.
 
     Args:
         model: an .engine or .onnx file.
@@ -38,7 +40,19 @@ class Detector:
         batch: images per batch; by default as many as the engine takes.
         bit_depth: how many bits of 16-bit images are in use, where the file does not say.
         decoder: where JPEGs and video are decoded: "auto", "gpu" or "cpu".
-        lift_thresholds: treat an ONNX file as if it had been exported with `--nms runtime`.
+        lift_thresholds: treat an ONNX file as if it had been exported with the runtime tail.
+
+    Attributes:
+        names: the model's classes.
+        thresholds: those in force.
+        batch: images per batch.
+        backend: what runs the model, in words.
+        spec: the model's description.
+
+    Raises:
+        PipelineError: the model cannot be loaded, or cannot meet an option. From any method: the detector is closed,
+            or was opened before the process forked.
+        OutOfMemoryError, InternalError: from any method too. Both are kinds of `PipelineError`.
     """
 
     def __init__(
@@ -50,103 +64,100 @@ class Detector:
         iou: float | None = None,
         max_det: int | None = None,
         agnostic: bool | None = None,
-        classes: Iterable[str | int] | None = None,
+        classes: Classes = None,
         batch: int | None = None,
         bit_depth: int | None = None,
         decoder: str = "auto",
         lift_thresholds: bool = False,
     ) -> None:
-        path = Path(model)
-        ordinal = choose_gpu(path, device)
-        if decoder not in ("auto", "gpu", "cpu"):
-            raise PipelineError(f"the decoder must be auto, gpu or cpu, not {decoder!r}")
-        if bit_depth not in (None, *BIT_DEPTHS):
-            raise PipelineError(f"the bit depth must be between 8 and 16, not {bit_depth}")
-        if batch is not None and batch < 1:
-            raise PipelineError(f"the batch size must be at least 1, not {batch}")
+        self._model = Path(model)
+        self._options = BackendOptions(device, conf, iou, max_det, agnostic, batch, bit_depth, decoder, lift_thresholds)
+        backend = open_backend(self._model, self._options)
+        self.spec = backend.spec
+        self.names = backend.spec.names
+        self.thresholds = backend.thresholds
+        self.batch = backend.batch
+        self.backend = backend.name
+        self._wanted = wanted_classes(self.names, classes)
+        self._default_min_scores = min_scores_for(self.thresholds.conf, self._wanted)
+        self._backend: Backend | None = backend
+        self._queue = BatchQueue(_run_batch, full=backend.batch, most=backend.group, workers=backend.workers)
+        weakref.finalize(self, self._queue.close)  # ends the queue's threads, also at exit
 
-        def request_for(spec: Spec) -> Request:
-            asked = {"conf": conf, "iou": iou, "max_det": max_det, "agnostic": agnostic}
-            limits = thresholds_for(spec, path, spec.tail != "runtime", **asked)
-            return Request(limits, wanted_classes(spec.names, classes), bit_depth)
+    def __call__(self, image: Any, *, conf: float | None = None, classes: Classes = None) -> Detections:
+        """Detect in one image, and wait for the result.
 
-        self._backend: Backend | None
-        if ordinal is not None:
-            wake(ordinal)
-            file, gpu = EngineFile.read(path), open_gpu(ordinal)
-            from pipeline.backends.tensorrt.backend import TensorRTBackend, open_codec
+        Args:
+            image: a path, encoded bytes, an HWC BGR array (on the host or the GPU) or a PIL image.
+            conf, classes: replace the detector's own for this image.
 
-            with ThreadPoolExecutor(1) as aside:  # nvJPEG takes longer to start than an engine to load
-                codec, engine = aside.submit(open_codec, gpu, decoder), Engine(file, gpu)
-                self.spec = recognise(engine)
-                self._request = request_for(self.spec)
-                self._backend = TensorRTBackend(engine, self.spec, self._request, batch, codec)
-        else:
-            if decoder == "gpu":
-                raise PipelineError(
-                    f"an ONNX file runs on the CPU, decoding included. For a GPU: {command('build', path)}"
-                )
-            from pipeline.backends.onnxruntime.backend import OnnxBackend
-            from pipeline.graph import onnxfile
-
-            graph, spec = onnxfile.load_detector(path)
-            most = spec.candidates if spec.canvas.smaller else min(spec.anchors, MAX_CANDIDATES)
-            self.spec = replace(spec, tail="runtime", candidates=most) if lift_thresholds else spec
-            self._request = request_for(self.spec)
-            self._backend = OnnxBackend(graph, self.spec, self._request, batch)
-
-        self.names, self.thresholds = self.spec.names, self._request.thresholds
-        self.backend, self.batch, self._decoder = self._backend.name, self._backend.batch, decoder
-        self._workers = ThreadPoolExecutor(self._backend.workers, "pipeline")
-
-    def __call__(self, image: Any) -> Detections:
-        """Detect in a path, encoded bytes, an HWC BGR array (on the host or the GPU) or a PIL image."""
-        if _is_video(image):
-            raise ImageError(f"{image} is a video. Use `stream`, which yields a result for each frame.")
-        (result,) = self._run([self._admit(image, copy=False)], alone=True)
-        if isinstance(result, Failure):
-            raise result.exception()
-        return result
-
-    def stream(self, inputs: Iterable[Any], *, stride: int = 1, keep_frames: bool = False) -> Iterator[Result]:
-        """Detect in many images and videos: lazily, in batches and in order. A bad input yields a `Failure`.
-
-        Every `stride`-th frame of a video is used; `keep_frames` hands each frame back as `Detections.image`.
+        Raises:
+            ImageError: the image cannot be used.
         """
-        # The rows of one image would each pass for a grey image.
-        shape: Sequence[int] = getattr(inputs, "shape", [])
-        single = len(shape) == 2 or (len(shape) == 3 and shape[2] <= 4)
-        if single or isinstance(inputs, str | bytes | bytearray | os.PathLike) or not isinstance(inputs, Iterable):
-            inputs = [inputs]
+        min_scores = self._min_scores(conf, classes)
+        return self._queue.call(_Work(self, [self._take_still(image, copy=False)], min_scores, single=True), 1)
+
+    def submit(self, image: Any, *, conf: float | None = None, classes: Classes = None) -> Future[Detections]:
+        """Queue one image, as for a call, and return a future of its result. Blocks while the queue is full.
+
+        An array may be changed as soon as this returns. The future raises `ImageError` if the image cannot be used.
+        """
+        min_scores = self._min_scores(conf, classes)
+        return self._queue.submit(_Work(self, [self._take_still(image, copy=True)], min_scores, single=True), 1)
+
+    def stream(
+        self,
+        inputs: Iterable[Any],
+        *,
+        stride: int = 1,
+        keep_frames: bool = False,
+        conf: float | None = None,
+        classes: Classes = None,
+    ) -> Iterator[Result]:
+        """Detect in many images and videos: lazily, in batches and in order.
+
+        Args:
+            inputs: whatever a call takes, video files, and the URLs of streams. Anything but a list, a tuple or an
+                array is read on another thread, so that results come out while it waits for its next item.
+            stride: use every Nth frame of a video.
+            keep_frames: hand each frame back, as `Detections.image`.
+            conf, classes: replace the detector's own for these inputs.
+
+        Yields:
+            `Detections` for each image or frame, and a `Failure` in place of an input that cannot be used. If `inputs`
+            raises, so does this, after the results of all that came before.
+        """
         if stride < 1:
             raise PipelineError(f"the stride must be at least 1, not {stride}")
-        # A generator may refill one buffer for each image, long before the earlier ones have been through the model.
-        admit = partial(self._admit, copy=not (at_hand := isinstance(inputs, Sequence)))
-        # With several canvases, a wider window lets each of them fill a batch.
-        window = self.batch * (8 if self.spec.canvas.smaller and self.batch > 1 else 1)
-        if at_hand:
-            window *= -(-self._open().group // window)
-        for moving, run in groupby(inputs, _is_video):
-            if moving:
-                from pipeline.video.feed import open_feeds
-
-                gpu = self._open().gpu if self._decoder != "cpu" else None
-                options = {"stride": stride, "keep_frames": keep_frames, "bit_depth": self._request.bit_depth}
-                for feed in open_feeds(map(os.fspath, run), gpu=gpu, **options):  # type: ignore[arg-type]
-                    with closing(feed):
-                        yield from feed.in_order(self._run_batches(feed.batches(self.batch), not feed.live))
-            else:
-                yield from self._run_batches(_batches(map(admit, run), window), True)
+        min_scores = self._min_scores(conf, classes)
+        streamer = Streamer(
+            queue=self._queue,
+            submit=lambda items: self._queue.submit(_Work(self, items, min_scores, single=False), len(items)),
+            open_feeds=partial(self._open_feeds, stride=stride, keep_frames=keep_frames),
+            batch=self.batch,
+            group=self._open().group,
+            depth=self._open().workers + 1,
+        )
+        if _is_one_input(inputs):
+            inputs = [inputs]
+        if isinstance(inputs, list | tuple) or hasattr(inputs, "shape"):
+            yield from streamer.from_list(self._take(item, copy=False) for item in inputs)
+        else:
+            # A generator may refill one buffer for each image, long before the earlier ones have been used.
+            yield from streamer.from_iterator(self._take(item, copy=True) for item in inputs)
 
     def warm_up(self) -> None:
-        """Make now the buffers and CUDA graphs that would otherwise slow the first batches of `stream`."""
+        """Make now the buffers and CUDA graphs that would otherwise slow the first full batches."""
         self._open().warm_up()
 
     def close(self) -> None:
-        """Finish the work in flight and free the model's memory."""
-        backend, self._backend = self._backend, None
-        self._workers.shutdown(cancel_futures=True)
-        if backend:
+        """Finish the images that were queued, and free the model's memory. Any later use raises `PipelineError`."""
+        if self._queue.is_inherited:
+            return
+        self._queue.close()
+        backend = self._backend
+        self._backend = None
+        if backend is not None:
             backend.close()
 
     def __enter__(self) -> "Detector":
@@ -156,65 +167,121 @@ class Detector:
         self.close()
 
     def _open(self) -> Backend:
-        if self._backend is None:
-            raise PipelineError("this Detector is closed")
-        return self._backend
+        backend = self._backend
+        self._queue.check_open()
+        assert backend is not None  # it goes only after the queue has closed
+        return backend
 
-    def _admit(self, item: Any, copy: bool) -> Any:
-        """The part of taking an input in that has to happen on the caller's thread."""
-        if isinstance(item, str | bytes | Failure):
+    def _min_scores(self, conf: float | None, classes: Classes) -> np.ndarray:
+        if conf is None and classes is None:
+            return self._default_min_scores
+        if conf is None:
+            conf = self.thresholds.conf
+        thresholds = thresholds_for(self.spec, self._model, self.spec.tail != "runtime", conf=conf)
+        wanted = self._wanted if classes is None else wanted_classes(self.names, classes)
+        return min_scores_for(thresholds.conf, wanted)
+
+    def _take(self, item: Any, copy: bool) -> Any:
+        """An input as an item for the back end, or as a `VideoSource`. This part runs on the input's own thread."""
+        if isinstance(item, str):
+            if is_video(item):
+                return VideoSource(item)
+            if "://" in item and not os.path.lexists(item):
+                return Failure(public_name(item), "it is neither a file nor a stream. Fetch it, and give its bytes")
             return item
         if isinstance(item, os.PathLike):
-            return os.fspath(item)
+            return self._take(os.fsdecode(item), copy)
+        if isinstance(item, bytes | Failure):
+            return item
         if isinstance(item, bytearray | memoryview):
             return bytes(item)
         try:
             if on_gpu(item):
-                return self._open().admit(item, copy)
+                return self._open().take_gpu_array(item, copy)
             if copy:
-                pixels, at = fit(item, self.spec.canvas, self._request.bit_depth)
-                return Fitted(pixels.copy(), at)
+                image = load_image(item, self.spec.canvas, self._options.bit_depth)
+                return HostImage(image.pixels.copy(), image.placement)
         except ImageError as error:
             return Failure(None, str(error))
         return item
 
-    def _run_batches(self, batches: Iterable[list[Any]], ahead: bool) -> Iterator[Result]:
-        """Results in order. With `ahead`, enough batches are in flight for their stages to overlap."""
-        depth = self._open().workers + 1
-        pending: deque[Future[list[Result]]] = deque()
-        try:
-            for batch in batches:
-                if not ahead:
-                    yield from self._run(batch, alone=True)
-                    continue
-                self._open()
-                pending.append(self._workers.submit(self._run, batch, False))
-                while pending and (len(pending) > depth or pending[0].done()):
-                    yield from pending.popleft().result()
-            while pending:
-                yield from pending.popleft().result()
-        finally:
-            for future in pending:
-                future.cancel()
+    def _take_still(self, image: Any, copy: bool) -> Any:
+        """As `_take`, where there is one result. Of an animation or a file with pages, that is the first image's."""
+        item = self._take(image, copy)
+        if not isinstance(item, VideoSource):
+            return item
+        if not is_live(item.name) and has_pages(item.name):
+            return item.name
+        return Failure(public_name(item.name), "it is a video. Use `stream`, which yields a result for each frame")
 
-    def _run(self, items: list[Any], alone: bool) -> list[Result]:
-        usable = [item.pixels if isinstance(item, Frame) else item for item in items if not isinstance(item, Failure)]
-        found, results = iter(self._open().run(usable, alone)), []
-        for item in items:
-            result = item if isinstance(item, Failure) else next(found)
-            source = item if isinstance(item, str) else item.source if isinstance(item, Frame) else None
-            if isinstance(result, Detections):
-                result.source = source
-                if isinstance(item, Frame):
-                    result.frame, result.time, result.image = item.number, item.time, item.image
-            results.append(Failure(source, str(result)) if isinstance(result, ImageError) else result)
-        return results
+    def _open_feeds(self, names: Iterable[str], stride: int, keep_frames: bool) -> Iterator["Feed"]:
+        from pipeline.video.feed import open_feeds
+
+        gpu = None if self._options.decoder == "cpu" else self._open().gpu
+        return open_feeds(names, stride=stride, keep_frames=keep_frames, gpu=gpu, bit_depth=self._options.bit_depth)
 
 
-def _is_video(item: Any) -> bool:
-    return isinstance(item, str | os.PathLike) and is_video(os.fspath(item))
+class _Work(NamedTuple):
+    """One caller's images in the queue. They keep their detector alive."""
+
+    detector: Detector
+    items: list[Any]
+    min_scores: np.ndarray  # [1,classes]
+    single: bool  # the caller wants one `Detections` or an `ImageError`, not an iterator of results
 
 
-def _batches(items: Iterator[Any], size: int) -> Iterator[list[Any]]:
-    while batch := list(islice(items, size)):
-        yield batch
+def _run_batch(batch: list[_Work], alone: bool) -> list[Any]:
+    first = batch[0]
+    backend = first.detector._backend
+    assert backend is not None
+    min_scores = first.min_scores
+    if any(work.min_scores is not min_scores for work in batch):
+        rows = np.concatenate([work.min_scores for work in batch])
+        min_scores = rows.repeat([len(work.items) for work in batch], axis=0)
+    found = backend.run([item for work in batch for item in work.items], min_scores, alone)
+
+    answers: list[Any] = []
+    start = 0
+    for work in batch:
+        if work.single:
+            result = _result(found, start, work.items[0])
+            answers.append(result.exception() if isinstance(result, Failure) else result)
+        else:
+            # Only what labels each result is kept, so that pixels are freed before the caller gets to them.
+            labels = [_label(item) for item in work.items]
+            answers.append(map(partial(_result, found), range(start, start + len(labels)), labels))
+        start += len(work.items)
+    return answers
+
+
+def _label(item: Any) -> Any:
+    if isinstance(item, str | Failure):
+        return item
+    if isinstance(item, Frame):
+        return item._replace(pixels=None)  # type: ignore[arg-type]
+    return None
+
+
+def _result(found: BatchResult, index: int, item: Any) -> Result:
+    """One image's result, with what its item says about where it came from."""
+    if isinstance(item, str):
+        return found.image(index, item)
+    if isinstance(item, Failure):
+        return item
+    if not isinstance(item, Frame):
+        return found.image(index)
+    result = found.image(index, item.source)
+    if isinstance(result, Detections):
+        result.frame = item.number
+        result.time = item.time
+        result.image = item.image
+        result.pixel_aspect = item.pixel_aspect
+    return result
+
+
+def _is_one_input(inputs: Any) -> bool:
+    """Whether this is itself an image or a path. An image's rows or planes would each pass for a grey image."""
+    shape: Sequence[int] = getattr(inputs, "shape", ())
+    if len(shape) == 2 or (len(shape) == 3 and (shape[2] <= 4 or shape[0] in (1, 3, 4))):
+        return True
+    return isinstance(inputs, str | bytes | bytearray | memoryview | os.PathLike) or not isinstance(inputs, Iterable)

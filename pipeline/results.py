@@ -1,7 +1,9 @@
-"""What a detector returns for one image or frame."""
+"""What a detector returns: for one image or frame, and for a whole batch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NoReturn
+from itertools import chain
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -14,22 +16,39 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True, eq=False)
 class Detections:
-    """N objects as parallel arrays, best score first, in pixels of the upright source image."""
+    """The N objects in one image, as parallel arrays: best score first, in pixels of the upright source image.
 
-    xyxy: np.ndarray  # FP32 [N,4], clipped to the image
-    confidence: np.ndarray  # FP32 [N]
-    class_id: np.ndarray  # INT32 [N], an index into `names`
+    Attributes:
+        xyxy: FP32 [N,4], clipped to the image.
+        confidence: FP32 [N].
+        class_id: INT32 [N], indices into `names`.
+        names: all classes of the model.
+        width, height: of the image.
+        source: the path or URL; None for an image given in memory.
+        keypoints: for pose models, FP32 [N,P,3]: x, y and confidence.
+        corners: for rotated boxes, FP32 [N,4,2], not clipped. `xyxy` encloses them.
+        rle: for segmentation models, a mask for each object, as COCO's compressed run lengths.
+        frame, time: for video, the frame's index from 0, and the seconds since the first frame.
+        image: for video, the BGR frame, if it was asked for.
+        truncated: a limit that the user did not set was reached, so objects with low scores may be missing.
+        pixel_aspect: a pixel's width over its height, which is not 1 in some videos.
+    """
+
+    xyxy: np.ndarray
+    confidence: np.ndarray
+    class_id: np.ndarray
     names: tuple[str, ...] = field(repr=False)
     width: int
     height: int
-    source: str | None = None  # the path or URL; None for an image given in memory
-    keypoints: np.ndarray | None = None  # FP32 [N,P,3]: x, y, confidence
-    corners: np.ndarray | None = None  # FP32 [N,4,2] of a rotated box, not clipped; `xyxy` encloses it
-    rle: list[str] | None = field(default=None, repr=False)  # a mask per object, as COCO's compressed run lengths
-    frame: int | None = None  # video: the frame's index from 0
-    time: float | None = None  # video: seconds from the first frame
-    image: np.ndarray | None = field(default=None, repr=False)  # video: the BGR frame, if it was asked for
-    truncated: bool = False  # a full list inside the model may have pushed out objects that score low
+    source: str | None = None
+    keypoints: np.ndarray | None = None
+    corners: np.ndarray | None = None
+    rle: list[str] | None = field(default=None, repr=False)
+    frame: int | None = None
+    time: float | None = None
+    image: np.ndarray | None = field(default=None, repr=False)
+    truncated: bool = False
+    pixel_aspect: float = field(default=1.0, repr=False)
     error = None  # so that `if result.error` tells this from a `Failure`
 
     def __post_init__(self) -> None:
@@ -42,6 +61,7 @@ class Detections:
 
     @property
     def class_name(self) -> list[str]:
+        """Each object's class by name."""
         return [self.names[index] for index in self.class_id.tolist()]
 
     @property
@@ -53,6 +73,7 @@ class Detections:
         return np.array(masks, bool).reshape(len(self), self.height, self.width)
 
     def to_supervision(self) -> "supervision.Detections":
+        """The same objects for the supervision library, with names, corners and keypoints in its `data`."""
         import supervision
 
         data: dict[str, Any] = {"class_name": np.array(self.class_name, str)}
@@ -71,6 +92,7 @@ class Failure:
     error: str
 
     def exception(self) -> ImageError:
+        """The error that a call raises for this input."""
         return ImageError(f"{self.source}: {self.error}" if self.source else self.error)
 
     @property
@@ -81,3 +103,77 @@ class Failure:
 
 
 Result = Detections | Failure
+
+
+class ImageRows(NamedTuple):
+    """One image's part of a `BatchResult`."""
+
+    start: int
+    stop: int
+    width: int
+    height: int
+    truncated: bool
+
+
+@dataclass(slots=True, eq=False)
+class BatchResult:
+    """The objects of all images of a batch, in one set of arrays like those of `Detections`."""
+
+    names: tuple[str, ...]
+    images: list[ImageRows | str]  # for each input: its rows, or why it could not be used
+    xyxy: np.ndarray
+    confidence: np.ndarray
+    class_id: np.ndarray
+    keypoints: np.ndarray | None = None
+    corners: np.ndarray | None = None
+    rle: list[str] | None = None
+
+    def image(self, index: int, source: str | None = None) -> Result:
+        """The result of one input. Its arrays are views of the batch's."""
+        rows = self.images[index]
+        if isinstance(rows, str):
+            return Failure(source, rows)
+        own = slice(rows.start, rows.stop)
+        found = Detections(
+            self.xyxy[own], self.confidence[own], self.class_id[own], self.names, rows.width, rows.height, source
+        )
+        found.truncated = rows.truncated
+        if self.keypoints is not None:
+            found.keypoints = self.keypoints[own]
+        if self.corners is not None:
+            found.corners = self.corners[own]
+        if self.rle is not None:
+            found.rle = self.rle[own]
+        return found
+
+    @classmethod
+    def merge(cls, parts: Sequence[tuple[Sequence[int], "BatchResult"]], errors: dict[int, str]) -> "BatchResult":
+        """One result from those of several runs, each with its images' indices, and the errors of the other indices."""
+        by_index: dict[int, ImageRows | str] = dict(errors)
+        offset = 0
+        for indices, part in parts:
+            for index, rows in zip(indices, part.images, strict=True):
+                if offset and isinstance(rows, ImageRows):
+                    rows = rows._replace(start=rows.start + offset, stop=rows.stop + offset)
+                by_index[index] = rows
+            offset += len(part.confidence)
+        images = [by_index[index] for index in range(len(by_index))]
+
+        results = [part for _, part in parts]
+        if not results:
+            return cls((), images, np.empty((0, 4), np.float32), np.empty(0, np.float32), np.empty(0, np.int32))
+        first = results[0]
+        if len(results) == 1:
+            first.images = images
+            return first
+
+        def joined(name: str) -> Any:
+            if getattr(first, name) is None:
+                return None
+            return np.concatenate([getattr(result, name) for result in results])
+
+        arrays = map(joined, ("xyxy", "confidence", "class_id", "keypoints", "corners"))
+        merged = cls(first.names, images, *arrays)
+        if first.rle is not None:
+            merged.rle = list(chain.from_iterable(result.rle or () for result in results))
+        return merged

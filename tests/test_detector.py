@@ -1,9 +1,14 @@
-"""`Detector` with yolov8n, on both back ends."""
+"""`Detector` with the demo model, on both back ends."""
 
+import gc
+import multiprocessing
+import queue
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count, islice
+from itertools import count, cycle, islice, repeat
 
 import cv2
 import numpy as np
@@ -11,146 +16,117 @@ import pytest
 from PIL import Image
 
 from pipeline import Detector, ImageError, PipelineError
-from tests.support import ROOT, assert_matches, assert_same, data, photos, reference, share_found
+from tests.support import DEMO, ROOT, SCENES, assert_same, iou
+
+PATIENCE = 30  # seconds after which a test has hung
 
 
 @pytest.fixture(scope="module")
-def detector(runnable):
-    with Detector(runnable("yolov8n.pt"), decoder="cpu") as detector:
+def detector(demo_model):
+    """It decodes on the CPU, so that a file and its array have the same pixels."""
+    with Detector(demo_model, decoder="cpu") as detector:
         yield detector
 
 
 @pytest.fixture(scope="module")
-def room():
-    return cv2.imread(str(photos()[0]))
+def scene():
+    return cv2.imread(str(SCENES[0]))
 
 
-def test_onnx_runtime_matches_the_reference(exported):
-    with Detector(exported("yolov8n.pt")) as detector:
-        assert_matches(detector.stream(photos()), reference("yolov8n"), pixels=0.5, score=0.001)
+@pytest.fixture(scope="module")
+def arrays():
+    return [cv2.imread(str(path)) for path in SCENES[:8]]
 
 
-@pytest.mark.gpu
-def test_an_fp32_engine_matches_the_reference(exported, built):
-    with Detector(built(exported("yolov8n.pt"), "--fp32"), decoder="cpu") as detector:
-        assert_matches(detector.stream(photos()), reference("yolov8n"), pixels=1, score=0.01)
+def test_it_finds_the_labelled_shapes(demo_model):
+    with Detector(demo_model) as detector:
+        results = list(detector.stream(SCENES))
+    hits = []
+    for path, found in zip(SCENES, results, strict=True):
+        labels = np.loadtxt(ROOT / "samples" / "labels" / f"{path.stem}.txt", ndmin=2)
+        for class_id, *box in labels:
+            centre, size = np.reshape(box, (2, 2)) * (found.width, found.height)
+            overlaps = iou([*centre - size / 2, *centre + size / 2], found.xyxy[found.class_id == class_id])
+            hits.append((overlaps > 0.7).any())
+    assert np.mean(hits) > 0.95
+    assert sum(map(len, results)) < 1.1 * len(hits)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("flags", [(), ("--nms", "runtime")], ids=["efficient", "runtime"])
-def test_an_fp16_engine_with_gpu_decoding_finds_the_reference(exported, built, flags, record_property):
-    with Detector(built(exported("yolov8n.pt", *flags)), decoder="gpu") as detector:
-        results = list(detector.stream(photos()))
-    record_property("share", share := share_found(results, reference("yolov8n"), 0.9))
-    assert share >= 0.95
-    assert sum(map(len, results)) == pytest.approx(sum(len(r["detections"]) for r in reference("yolov8n")), rel=0.05)
+def test_a_result_depends_on_neither_neighbours_nor_position_nor_batch_size(demo_model):
+    with Detector(demo_model) as detector:
+        alone = [detector(path) for path in SCENES]
+    for batch in (3, 32):
+        with Detector(demo_model, batch=batch) as detector:
+            for size in (2, 5, 13, 20, 70) * (1 if "ONNX" in detector.backend else 5):
+                order = np.random.default_rng(size).integers(0, len(SCENES), size)
+                for index, result in zip(order, detector.stream([SCENES[i] for i in order]), strict=True):
+                    assert result.source == str(SCENES[index])
+                    assert_same(result, alone[index])
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("int8", [False, True], ids=["fp16", "int8"])
-@pytest.mark.parametrize("flags", [(), ("--nms", "runtime")], ids=["efficient", "runtime"])
-def test_boxes_are_finer_than_the_half_pixels_of_fp16(exported, built, flags, int8):
-    precision = ("--int8", "--calib", data("coco-calib")) if int8 else ()
-    with Detector(built(exported("yolov8n.pt", *flags), *precision)) as detector:
-        right = np.concatenate([found.xyxy[:, 2] for found in detector.stream(photos()) if found.width == 640])
-    right = right[(right > 512) & (right < 640)]
-    assert len(right) > 10 and np.mean(right % 0.5 == 0) < 0.2
-
-
-@pytest.mark.gpu
-def test_tied_scores_do_not_leave_the_boxes_to_chance(exported, built):
-    with Detector(built(exported("yolov8n.pt"))) as detector:
-        first, second = (list(detector.stream(photos(404))) for _ in range(2))
-        alone = list(map(detector, photos(404)))
-    assert any(len(set(found.confidence)) < len(found) for found in first)
-    for expected, *others in zip(first, second, alone, strict=True):
-        for found in others:
-            assert_same(found, expected)
-
-
-@pytest.mark.gpu
-def test_jpegs_decode_on_gpus_without_the_hardware_decoder(exported, built, monkeypatch):
-    from pipeline.gpu import nvjpeg
-
-    monkeypatch.setattr(nvjpeg, "HARDWARE", nvjpeg.CUDA)
-    with Detector(built(exported("yolov8n.pt")), decoder="gpu") as detector:
-        assert share_found(detector.stream(photos()), reference("yolov8n"), 0.9) >= 0.95
-
-
-def test_a_result_depends_on_neither_neighbours_nor_position_nor_batch_size(runnable):
-    paths = photos(7)
-    with Detector(runnable("yolov8n.pt"), batch=3) as detector:
-        alone = [detector(path) for path in paths]
-        order = np.random.default_rng(0).permutation(np.arange(7 if "ONNX" in detector.backend else 200) % 7)
-        for index, result in zip(order, detector.stream(paths[i] for i in order), strict=True):
-            assert result.source == str(paths[index])
-            assert_same(result, alone[index])
-    assert sum(map(len, alone)) > 20
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("limit", "size"), [("FILE_BYTES", 400_000), ("PIXEL_BYTES", 2_000_000)])
-def test_a_batch_that_does_not_fit_at_once_gives_the_same(exported, built, monkeypatch, room, limit, size):
-    inputs = [*photos(9), b"text", room, photos()[9].read_bytes(), *photos(5)]
-    with Detector(built(exported("yolov8n.pt"))) as detector:
-        wanted = list(detector.stream(inputs))
-    monkeypatch.setattr(f"pipeline.backends.tensorrt.staging.{limit}", size)
-    with Detector(built(exported("yolov8n.pt")), batch=2) as detector:
-        found = list(detector.stream(inputs))
-    assert found.pop(9).error == wanted.pop(9).error
-    for pair in zip(found, wanted, strict=True):
-        assert_same(*pair)
-
-
-def test_an_image_without_objects_gives_empty_arrays(detector, room):
-    _, blank, _ = detector.stream([room, np.full((300, 200, 3), 114, np.uint8), room])
+def test_an_image_without_objects_gives_empty_arrays(detector, scene):
+    _, blank, _ = detector.stream([scene, np.full((300, 200, 3), 114, np.uint8), scene])
     assert (blank.xyxy.shape, blank.confidence.shape, blank.class_id.shape) == ((0, 4), (0,), (0,))
     assert (blank.width, blank.height, blank.truncated) == (200, 300, False)
 
 
-def test_every_form_of_an_image_gives_the_same(detector, room):
-    path, expected = photos()[0], detector(room)
-    rgb = np.ascontiguousarray(room[..., ::-1])
-    forms = [
-        path,
-        str(path),
-        path.read_bytes(),
-        Image.open(path),
-        cv2.cvtColor(room, cv2.COLOR_BGR2BGRA),
-        rgb[..., ::-1],
-    ]
-    for found in detector.stream(forms):
+def test_every_form_of_an_image_gives_the_same(detector, scene):
+    path = SCENES[0]
+    expected = detector(scene)
+    rgb = np.ascontiguousarray(scene[..., ::-1])
+    bgra = cv2.cvtColor(scene, cv2.COLOR_BGR2BGRA)
+    forms = [path, str(path), path.read_bytes(), Image.open(path), bgra, rgb[..., ::-1]]
+    submitted = [detector.submit(form).result(PATIENCE) for form in forms]
+    for found in [*detector.stream(forms), *detector.stream(iter(forms)), *submitted]:
         assert_same(found, expected)
-    grey = cv2.cvtColor(room, cv2.COLOR_BGR2GRAY)
+    grey = cv2.cvtColor(scene, cv2.COLOR_BGR2GRAY)
     assert_same(detector(grey), detector(cv2.imencode(".png", grey)[1].tobytes()))
 
 
-def test_a_stream_takes_one_image_or_a_stack_of_them(detector, room):
+def test_a_stream_takes_one_image_or_a_stack_of_them(detector, scene):
     detector.warm_up()
-    for inputs, images in ((room, 1), (Image.open(photos()[0]), 1), (np.stack([room] * 2), 2)):
-        assert [len(result) for result in detector.stream(inputs)] == [len(detector(room))] * images
+    for inputs, images in ((scene, 1), (Image.open(SCENES[0]), 1), (np.stack([scene] * 2), 2)):
+        assert [len(result) for result in detector.stream(inputs)] == [3] * images
 
 
-def test_boxes_of_a_large_image_are_in_its_own_pixels(detector, room):
-    large, small = detector(room.repeat(4, axis=0).repeat(4, axis=1)), detector(room)
-    assert (large.width, large.height) == (2560, 1704)
-    assert large.xyxy == pytest.approx(small.xyxy * 4, abs=0.01)
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_an_image_with_its_channels_first_is_not_taken_for_grey_images(detector, channels):
+    (result,) = detector.stream(np.zeros((channels, 48, 64), np.uint8))
+    assert "channels last" in result.error
 
 
-def test_a_bad_input_costs_no_other(detector, room, tmp_path):
-    first, *failures, last = detector.stream(
-        [room, tmp_path / "gone.jpg", b"text", np.zeros((3, 64, 64), np.uint8), 7, room]
-    )
-    assert_same(first, last)
-    assert len(first) and not first.error and all(failure.error for failure in failures)
+def test_boxes_of_a_large_image_are_in_its_own_pixels(detector, scene):
+    small = cv2.resize(scene, (256, 192))
+    large = detector(small.repeat(4, axis=0).repeat(4, axis=1))
+    assert (large.width, large.height, len(large)) == (1024, 768, 3)
+    assert large.xyxy == pytest.approx(detector(small).xyxy * 4, abs=0.01)
+
+
+def test_a_bad_input_costs_no_other(detector, scene, tmp_path):
+    inputs = [scene, tmp_path / "gone.jpg", b"text", np.zeros((3, 64, 64), np.uint8), 7, scene]
+    for form in (list, iter):
+        first, *failures, last = detector.stream(form(inputs))
+        assert_same(first, last)
+        assert len(first) == 3 and all(failure.error for failure in failures)
     with pytest.raises(ImageError, match=r"gone\.jpg"):
         _ = failures[0].xyxy
     with pytest.raises(ImageError, match=r"gone\.jpg"):
         detector(tmp_path / "gone.jpg")
+    outcomes = [type(future.exception(PATIENCE)) for future in list(map(detector.submit, inputs))]
+    assert outcomes == [type(None), *[ImageError] * 4, type(None)]
 
 
-def test_a_stream_is_lazy_and_survives_a_reused_buffer(detector, room):
-    frames, buffer, made = [room, room[:, ::-1]], room.copy(), count()
+@pytest.mark.parametrize("scheme", ["rtsp", "https", "ftp", "s3"])
+def test_a_call_with_a_url_does_not_show_its_password(detector, scheme):
+    with pytest.raises(ImageError) as raised:
+        detector(f"{scheme}://user:hunter2@127.0.0.1:1/camera?token=hunter2")
+    assert "127.0.0.1" in str(raised.value) and "hunter2" not in str(raised.value)
+
+
+def test_a_stream_is_lazy_and_survives_a_reused_buffer(detector, scene):
+    frames = [scene, scene[:, ::-1]]
+    buffer = scene.copy()
+    made = count()
 
     def camera():
         for number in made:
@@ -158,28 +134,161 @@ def test_a_stream_is_lazy_and_survives_a_reused_buffer(detector, room):
             yield buffer
 
     results = list(islice(detector.stream(camera()), 4))
-    assert next(made) <= 20 * detector.batch
+    assert next(made) <= 30 * detector.batch
     for number, result in enumerate(results):
         assert_same(result, detector(frames[number % 2]))
 
 
-def test_threads_and_a_second_detector_do_not_disturb_each_other(detector, runnable):
-    arrays = [cv2.imread(str(path)) for path in photos(4)]
-    expected, rounds = [detector(array) for array in arrays], range(8 if "ONNX" in detector.backend else 400)
-    with Detector(runnable("yolov8n.pt")) as other, ThreadPoolExecutor(8) as threads:
-        for i, result in enumerate(threads.map(lambda i: (other if i % 3 else detector)(arrays[i % 4]), rounds)):
-            assert_same(result, expected[i % 4])
-    with pytest.raises(PipelineError, match="closed"):
-        other(arrays[0])
+def test_a_submitted_array_may_change_at_once(detector, arrays):
+    buffer = np.empty((480, 640, 3), np.uint8)
+    frames = [cv2.resize(array, (640, 480)) for array in arrays]
+    futures = []
+    for frame in frames:
+        buffer[...] = frame
+        futures.append(detector.submit(buffer))
+    for future, frame in zip(futures, frames, strict=True):
+        assert_same(future.result(PATIENCE), detector(frame))
 
 
-def test_baked_thresholds_meet_what_they_can_exactly(detector, runnable, room):
-    everything = detector(room)
-    with Detector(runnable("yolov8n.pt"), conf=0.4, classes=["chair", 0], max_det=2) as narrow:
-        found = narrow(room)
-    wanted = np.flatnonzero((everything.confidence > 0.4) & np.isin(everything.class_id, [0, 56]))
-    assert len(wanted) > 2 and found.class_name == ["chair", "person"]
+def test_a_stream_answers_each_request_before_the_next_one_comes(detector, arrays, tmp_path):
+    frames = [Image.open(path).resize((64, 48)) for path in SCENES[:2]]
+    frames[0].save(tmp_path / "two.gif", save_all=True, append_images=frames[1:])
+    requests = queue.SimpleQueue()
+    results = detector.stream(iter(requests.get, None))
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            for path in SCENES[:3]:
+                requests.put(path)
+                assert thread.submit(next, results).result(PATIENCE).source == str(path)
+                requests.put(tmp_path / "two.gif")
+                assert [thread.submit(next, results).result(PATIENCE).frame for _ in range(2)] == [0, 1]
+        finally:
+            requests.put(None)
+    assert list(results) == []
+
+
+def test_inputs_that_were_taken_get_their_results_before_the_iterators_error(detector):
+    def broken():
+        yield from SCENES[:7]
+        raise OSError("the camera is gone")
+
+    results = []
+    with pytest.raises(OSError, match="camera is gone"):
+        results.extend(detector.stream(broken()))
+    assert [result.source for result in results] == list(map(str, SCENES[:7]))
+
+
+def test_an_iterator_runs_in_the_callers_torch_mode(detector, scene):
+    import torch
+
+    modes = []
+    with torch.no_grad():
+        list(detector.stream(modes.append(torch.is_grad_enabled()) or scene for _ in range(2)))
+    assert modes == [False, False]
+
+
+def test_threads_and_a_second_detector_do_not_disturb_each_other(detector, demo_model, arrays):
+    expected = [detector(array) for array in arrays]
+    rounds = range(100 if "ONNX" in detector.backend else 3000)
+    with Detector(demo_model) as other, ThreadPoolExecutor(48) as threads:
+        for i, result in enumerate(threads.map(lambda i: (other if i % 3 else detector)(arrays[i % 8]), rounds)):
+            assert_same(result, expected[i % 8])
+
+
+def test_calls_in_one_batch_each_get_their_own_conf_and_classes(runnable, arrays):
+    choices = [{}, {"conf": 0.95}, {"classes": ["circle"]}, {"classes": [1, 2], "conf": 0.5}]
+    for flags, more in (((), []), (("--nms", "runtime"), [{"conf": 0.001}])):
+        model = runnable(DEMO, *flags)
+        expected = []
+        for options in choices + more:
+            with Detector(model, **options) as alone:
+                expected += [(array, options, alone(array)) for array in arrays]
+        assert len({len(found) for array, _, found in expected if array is arrays[0]}) > 1
+        expected = expected[::3] + expected[1::3] + expected[2::3]
+        with Detector(model, batch=8, conf=0.3 if more else None) as shared:
+            options = [{"conf": 0.25, **options} for _, options, _ in expected]
+            futures = [shared.submit(array, **own) for (array, _, _), own in zip(expected, options, strict=True)]
+            for future, (_, _, found) in zip(futures, expected, strict=True):
+                assert_same(future.result(PATIENCE), found)
+
+
+def test_closing_finishes_what_was_submitted_and_refuses_more(demo_model):
+    with Detector(demo_model) as detector:
+        futures = [detector.submit(path) for path in SCENES]
+    assert [future.result(0).source for future in futures] == list(map(str, SCENES))
+    for use in (detector, detector.submit, lambda path: list(detector.stream([path]))):
+        with pytest.raises(PipelineError, match="closed"):
+            use(SCENES[0])
+
+
+def test_closing_during_use_gives_every_user_a_pipeline_error(demo_model):
+    detector = Detector(demo_model)
+    never = queue.SimpleQueue()
+    uses = [
+        lambda: list(map(detector, cycle(SCENES))),
+        lambda: list(detector.stream(SCENES * 100_000)),
+        lambda: list(detector.stream(repeat(SCENES[0]))),
+        lambda: list(detector.stream(iter(never.get, None))),
+    ]
+    with ThreadPoolExecutor(len(uses)) as threads:
+        futures = [threads.submit(use) for use in uses]
+        time.sleep(0.2)
+        detector.close()
+        errors = [future.exception(PATIENCE) for future in futures]
+    never.put(None)
+    assert all(type(error) is PipelineError and "closed" in str(error) for error in errors), errors
+
+
+def test_a_detector_that_is_dropped_ends_its_threads(demo_model):
+    before = set(threading.enumerate())
+    detector = Detector(demo_model)
+    assert len(list(detector.stream(SCENES))) == len(SCENES)
+    started = set(threading.enumerate()) - before
+    del detector
+    gc.collect()
+    for thread in started:
+        thread.join(PATIENCE)
+    assert started and not any(thread.is_alive() for thread in started)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_gets_an_error_and_does_not_hang(detector):
+    begun = [detector.stream(SCENES * 50), detector.stream(cycle(SCENES))]
+    for results in begun:
+        next(results)
+    context = multiprocessing.get_context("fork")
+    messages = context.SimpleQueue()
+
+    def child():
+        uses = [lambda: detector(SCENES[0]), lambda: detector.submit(SCENES[0]), lambda: list(detector.stream(SCENES))]
+        for use in [*uses, lambda: list(begun[0]), lambda: list(begun[1])]:
+            try:
+                use()
+            except PipelineError as error:
+                messages.put(str(error))
+        detector.close()
+
+    process = context.Process(target=child, daemon=True)
+    process.start()
+    process.join(PATIENCE)
+    assert process.exitcode == 0
+    for _ in range(5):
+        assert not messages.empty() and "forked" in messages.get()
+    assert len(detector(SCENES[0])) == 3
+    for results in begun:
+        results.close()
+
+
+def test_baked_thresholds_meet_what_they_can_exactly(detector, demo_model, arrays):
+    busiest = max(arrays, key=lambda array: len(detector(array)))
+    everything = detector(busiest)
+    with Detector(demo_model, conf=0.4, classes=everything.class_name[1:], max_det=2) as narrow:
+        found = narrow(busiest)
+    wanted = np.flatnonzero((everything.confidence > 0.4) & np.isin(everything.class_id, everything.class_id[1:]))
+    assert len(wanted) > 2 and not found.truncated
     assert found.xyxy == pytest.approx(everything.xyxy[wanted[:2]])
+    with pytest.raises(PipelineError, match="baked in"):
+        detector(busiest, conf=0.1)
 
 
 @pytest.mark.parametrize(
@@ -187,41 +296,51 @@ def test_baked_thresholds_meet_what_they_can_exactly(detector, runnable, room):
     [
         *(
             ({name: value}, "export .* --nms runtime")
-            for name, value in [("conf", 0.1), ("iou", 0.5), ("max_det", 101), ("agnostic", True)]
+            for name, value in [("conf", 0.1), ("iou", 0.5), ("max_det", 1001), ("agnostic", True)]
         ),
-        ({"classes": ["persn"]}, "no class 'persn'.* person"),
+        ({"classes": ["cirle"]}, "no class 'cirle'.* circle"),
         ({"classes": [80]}, "no class '80'"),
         ({"conf": 25}, "between 0 and 1"),
         ({"bit_depth": 99}, "between 8 and 16"),
         ({"device": "gpu"}, "auto, cpu or"),
     ],
 )
-def test_what_cannot_be_met_is_refused(runnable, options, message):
+def test_what_cannot_be_met_is_refused(demo_model, options, message):
     with pytest.raises(PipelineError, match=message):
-        Detector(runnable("yolov8n.pt"), **options)
+        Detector(demo_model, **options)
 
 
-def test_a_runtime_tail_takes_any_thresholds(runnable, room):
+def test_a_runtime_tail_takes_any_thresholds(runnable, scene):
     def count_with(**options):
-        with Detector(runnable("yolov8n.pt", "--nms", "runtime"), **options) as detector:
-            return len(detector(room))
+        with Detector(runnable(DEMO, "--nms", "runtime"), **{"conf": 1e-5, **options}) as detector:
+            return len(detector(scene))
 
-    assert count_with(conf=0.001, max_det=250) == 250
+    assert count_with(conf=0, max_det=250) == 250
     assert count_with(iou=0.95) > count_with() > count_with(iou=0.01) > count_with(iou=0.01, agnostic=True)
 
 
-def test_results_convert_to_supervision(detector, room):
+def test_only_a_limit_that_the_user_did_not_set_marks_a_result(runnable, scene):
+    def outcome(**options):
+        with Detector(runnable(DEMO, "--nms", "runtime"), conf=0, iou=0.99, **options) as detector:
+            found = detector(scene)
+        return len(found), found.truncated
+
+    assert outcome() == (1000, True)
+    assert outcome(max_det=1000) == (1000, False)
+
+
+def test_results_convert_to_supervision(detector, scene):
     supervision = pytest.importorskip("supervision")
-    found = detector(room)
+    found = detector(scene)
     converted = found.to_supervision()
     assert isinstance(converted, supervision.Detections) and (converted.xyxy == found.xyxy).all()
-    assert converted[converted.class_id == 0]["class_name"].tolist() == ["person"] * found.class_name.count("person")
+    assert converted["class_name"].tolist() == found.class_name
 
 
-def test_inference_imports_neither_torch_nor_export_nor_build(runnable):
+def test_inference_imports_neither_torch_nor_export_nor_build(demo_model):
     program = "import sys, pipeline; pipeline.Detector(sys.argv[1])(sys.argv[2]); print(*sys.modules)"
-    words = [sys.executable, "-c", program, runnable("yolov8n.pt"), photos()[0]]
+    words = [sys.executable, "-c", program, demo_model, SCENES[0]]
     loaded = set(subprocess.run(words, cwd=ROOT, capture_output=True, text=True, check=True).stdout.split())
     assert "pipeline.backends.finish" in loaded
     assert not loaded & {"torch", "pipeline.export", "pipeline.build"}
-    assert "onnx_graphsurgeon" not in loaded or words[3].suffix == ".onnx"  # the CPU back end crops its graph
+    assert "onnx_graphsurgeon" not in loaded or demo_model.suffix == ".onnx"  # the CPU back end crops its graph

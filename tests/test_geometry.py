@@ -2,7 +2,7 @@ import cv2
 import numpy as np
 import pytest
 
-from pipeline.geometry import letterbox, place, to_source
+from pipeline.geometry import box_iou, letterbox, place, to_source
 from pipeline.images.pictures import DeviceImage, Yuv
 from pipeline.spec import Canvas
 
@@ -50,25 +50,44 @@ def test_the_smallest_canvas_that_loses_no_resolution_is_taken(size, expected):
     assert at[:4] == place(Canvas(640, 640), *size)[:4]
 
 
+@pytest.mark.parametrize(("stored", "aspect"), [((720, 576), 64 / 45), ((960, 1080), 2), ((1080, 960), 0.5)])
+def test_pixels_that_are_not_square_are_placed_as_they_are_shown(stored, aspect):
+    placement = place(Canvas(640, 640), *stored, aspect)
+    assert placement[2:] == place(Canvas(640, 640), round(stored[0] * aspect), stored[1])[2:]
+    far_corner = np.float32([[[placement.left + placement.width, placement.top + placement.height]]])
+    assert to_source(far_corner, np.array([placement]))[0, 0] == pytest.approx(stored)
+
+
+def test_overlaps_are_torchvisions():
+    import torch
+    import torchvision
+
+    boxes = np.sort(np.random.default_rng(0).uniform(0, 100, (90, 2, 2)), axis=1).reshape(-1, 4)
+    expected = torchvision.ops.box_iou(torch.tensor(boxes[:40]), torch.tensor(boxes[40:]))
+    assert box_iou(boxes[:40, None], boxes[40:]) == pytest.approx(expected.numpy())
+    assert box_iou(np.zeros(4), np.zeros(4)) == 0
+
+
 def by_kernel(canvas, arrays, describe=None, dtype=np.float32):
     """One launch for all arrays, in grey levels. `describe` gives each uploaded image another description."""
-    from pipeline.backends.tensorrt.launch import Letterbox, carve
     from pipeline.backends.tensorrt.staging import Stager
     from pipeline.gpu.cuda import Gpu
+    from pipeline.gpu.kernels.letterbox import LetterboxKernel
+    from pipeline.gpu.memory import ArrayLayout, PackedArrays
 
     gpu, shape = Gpu(), (len(arrays), 3, canvas.height, canvas.width)
     with gpu.current():
-        stream, stager, kernel = gpu.stream(), Stager(gpu, None), Letterbox(gpu, len(arrays))
+        stream, stager, kernel = gpu.stream(), Stager(gpu, None), LetterboxKernel(gpu, len(arrays))
         images = stager.upload(arrays)
         stager.hand_over(stream)
         images = list(map(describe, images, range(len(images)))) if describe else images
         placements = [place(canvas, *image.upright_size) for image in images]
-        block, (output,), (address,), size = carve(gpu, None, [(shape, dtype)])
+        output = PackedArrays(gpu, [ArrayLayout(shape, dtype)])
         kernel.load(images, placements)
-        kernel.enqueue(stream, address, shape, canvas.pad, dtype == np.float16)
-        block.download(stream, size)
+        kernel.enqueue(stream, output.pointers[0], shape, canvas.pad, dtype == np.float16)
+        output.download(stream)
         stream.synchronize()
-        return np.rint(output.astype(np.float32) * 255), placements
+        return np.rint(output.host[0].astype(np.float32) * 255), placements
 
 
 @pytest.mark.gpu

@@ -1,10 +1,30 @@
-"""The back ends."""
+"""The back ends, and the one place that chooses between them. Each is imported only when it is chosen."""
 
 from pathlib import Path
 
+from pipeline.backends.base import Backend, BackendOptions
 from pipeline.errors import PipelineError, command
-from pipeline.models.files import is_engine, read_sidecar
+from pipeline.gpu.device import wake
+from pipeline.models.files import EngineFile, is_engine, read_sidecar
 from pipeline.spec import Spec, sidecar_path
+
+
+def open_backend(model: Path, options: BackendOptions) -> Backend:
+    """Load an engine on TensorRT, or an ONNX file on ONNX Runtime."""
+    ordinal = choose_gpu(model, options.device)
+    if ordinal is None:
+        from pipeline.backends.onnxruntime.backend import OnnxBackend
+
+        return OnnxBackend(model, options)
+
+    wake(ordinal)
+    from pipeline.backends.tensorrt.engine import open_gpu
+
+    file = EngineFile.read(model)
+    gpu = open_gpu(ordinal)  # says what is missing, before the import below needs it
+    from pipeline.backends.tensorrt.backend import TensorRTBackend
+
+    return TensorRTBackend(file, gpu, options)
 
 
 def choose_gpu(model: Path, device: str | int) -> int | None:
@@ -24,15 +44,17 @@ def choose_gpu(model: Path, device: str | int) -> int | None:
     return None
 
 
-def describe(path: Path) -> Spec:
+def describe(model: Path) -> Spec:
     """The description of an ONNX file or an engine. Only another tool's engine has to be loaded for it."""
-    if not is_engine(path):
+    if not is_engine(model):
         from pipeline.graph import onnxfile
 
-        return onnxfile.load_detector(path)[1]
-    if sidecar_path(path).exists() and (spec := read_sidecar(path).spec):
-        return spec
+        return onnxfile.load_detector(model)[1]
+    if sidecar_path(model).exists():
+        spec = read_sidecar(model).spec
+        if spec is not None:
+            return spec
     from pipeline.backends.tensorrt.engine import open_engine
-    from pipeline.backends.tensorrt.foreign import recognise
+    from pipeline.backends.tensorrt.foreign import describe_engine
 
-    return recognise(open_engine(path, 0))
+    return describe_engine(open_engine(model, 0))

@@ -1,66 +1,99 @@
-"""From a batch after NMS to `Detections` in source pixels, with as little work per image as can be."""
+"""From a batch after NMS to its objects in source pixels, in NumPy steps that each cover the whole batch."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from pipeline.backends.masks import Tracer, encode_masks
-from pipeline.backends.nms import Kept
-from pipeline.backends.request import Request
-from pipeline.geometry import Placement, to_source
-from pipeline.results import Detections
+from pipeline.backends.nms import Survivors
+from pipeline.geometry import Placement, Placements, to_source
+from pipeline.results import BatchResult, ImageRows
 from pipeline.spec import Spec
 
 _CORNERS = np.array([[1, 1], [1, -1], [-1, -1], [-1, 1]], np.float32) / 2
 
 
 def finish(
-    kept: Kept, placements: Sequence[Placement], spec: Spec, request: Request, trace: Tracer | None = None
-) -> list[Detections]:
-    """The results own their memory. Rows of `kept` past `placements` are padding."""
-    count, limits = len(placements), request.thresholds
-    room = kept.scores.shape[1]
-    # A baked tail may have a lower threshold than the request, and the plugin may count filler rows.
-    used = (np.arange(room) < kept.counts[:count]) & (kept.scores[:count] > np.float32(limits.conf))
-    truncated = kept.scores[:count, -1] < 0
-    if limits.conf > spec.thresholds.conf and room == spec.thresholds.max_det and spec.tail != "runtime":
-        truncated &= used.sum(axis=1) == kept.counts[:count, 0]  # else what was pushed out scores too low anyway
-    if not request.wanted.all():
-        full = used[:, -1].copy()
-        used &= request.wanted.take(kept.classes[:count], mode="clip")
-        truncated |= full & (used.sum(axis=1) < limits.max_det)  # other classes took the room
-    if limits.max_det < room:
-        used &= used.cumsum(axis=1) <= limits.max_det
-    rows = images, _ = used.nonzero()
+    survivors: Survivors,
+    placements: Sequence[Placement],
+    min_scores: np.ndarray,
+    spec: Spec,
+    users_max_det: int | None,
+    trace: Tracer | None = None,
+) -> BatchResult:
+    """The objects that the caller wants. The result owns its memory.
 
-    where = np.array(placements)[images]
-    boxes = kept.boxes[rows].astype(np.float32, copy=False).reshape(-1, 2, 2)
-    scores, classes = kept.scores[rows].astype(np.float32, copy=False), kept.classes[rows].astype(np.int32, copy=False)
-    more: dict[str, np.ndarray | list[str]] = {}
-    if kept.extras is not None and spec.task == "obb":
-        corners = more["corners"] = to_source(_rotate(boxes, kept.extras[rows][:, 0]), where, clip=False)
-        xyxy = np.clip(np.hstack([corners.min(axis=1), corners.max(axis=1)]), 0, np.tile(where[:, :2], 2), dtype="f4")
-    else:
-        xyxy = to_source(boxes, where).reshape(-1, 4)
-    if kept.extras is not None and spec.task == "pose":
-        points = more["keypoints"] = kept.extras[rows].reshape(len(images), spec.extras // 3, 3)
-        points[..., :2] = to_source(points[..., :2], where)
-    if kept.extras is not None and trace:
-        more["rle"] = encode_masks(trace, images, xyxy, kept.extras[rows], where)
+    Args:
+        survivors: one row for each placement. A baked tail may have let through more than is wanted.
+        min_scores: [1 or images, classes].
+        users_max_det: the limit on an image's objects, if the user set one. Reaching it truncates nothing.
+        trace: finds the edges of masks, for a segmentation model.
+    """
+    longest = int(survivors.counts.max())
+    scores = survivors.scores[:, :longest]
+    classes = survivors.classes[:, :longest]
+    class_count = min_scores.shape[1]
+    table_index = classes if len(min_scores) == 1 else classes + class_count * np.arange(len(classes))[:, None]
+    # Rows past an image's count hold anything, so their classes are clipped.
+    wanted = (scores > min_scores.take(table_index, mode="clip")) & (np.arange(longest) < survivors.counts[:, None])
+    if users_max_det is not None and users_max_det < longest:
+        wanted &= wanted.cumsum(axis=1) <= users_max_det
+    counts = wanted.sum(axis=1)
+    truncated = _truncated(survivors, min_scores, counts, users_max_det)
 
-    results, start = [], 0
-    for at, stop, cut in zip(placements, used.sum(axis=1).cumsum().tolist(), truncated.tolist(), strict=True):
-        own = slice(start, stop)
-        found = Detections(xyxy[own], scores[own], classes[own], spec.names, at[0], at[1], truncated=cut)
-        for name, values in more.items():
-            setattr(found, name, values[own])
-        results.append(found)
-        start = stop
-    return results
+    images: list[ImageRows | str] = []
+    start = 0
+    for placement, count, is_truncated in zip(placements, counts.tolist(), truncated.tolist(), strict=True):
+        images.append(ImageRows(start, start + count, placement.source_width, placement.source_height, is_truncated))
+        start += count
+
+    rows = wanted.nonzero()
+    image_of_row = rows[0]
+    placement_of_row = np.array(placements)[image_of_row]
+    boxes = survivors.boxes[rows].astype(np.float32, copy=False).reshape(-1, 2, 2)
+    result = BatchResult(
+        spec.names,
+        images,
+        xyxy=to_source(boxes, placement_of_row).reshape(-1, 4),
+        confidence=scores[rows].astype(np.float32, copy=False),
+        class_id=classes[rows].astype(np.int32, copy=False),
+    )
+    if survivors.extras is None or spec.task == "detect":
+        return result
+    extras = survivors.extras[rows]
+    if spec.task == "obb":
+        result.corners = to_source(_rotate(boxes, extras[:, 0]), placement_of_row, clip=False)
+        result.xyxy = _enclosing_boxes(result.corners, Placements.from_rows(placement_of_row).source_size)
+    elif spec.task == "pose":
+        result.keypoints = extras.reshape(len(extras), spec.extras // 3, 3)
+        result.keypoints[..., :2] = to_source(result.keypoints[..., :2], placement_of_row)
+    elif trace is not None:
+        result.rle = encode_masks(trace, image_of_row, result.xyxy, extras, placement_of_row)
+    return result
+
+
+def _truncated(survivors: Survivors, min_scores: np.ndarray, counts: np.ndarray, limit: int | None) -> np.ndarray:
+    """For each image, whether an object that the caller wants may be missing. `counts` has how many it gets."""
+    truncated = survivors.cut_short
+    if not truncated.any():
+        return truncated
+    # Whatever is missing scores no higher than the last survivor.
+    last_scores = survivors.scores[np.arange(len(counts)), survivors.counts - 1]
+    truncated = truncated & ((survivors.counts == 0) | (last_scores > min_scores.min(axis=1)))
+    if limit is not None:
+        truncated &= counts < limit
+    return truncated
 
 
 def _rotate(boxes: np.ndarray, angles: np.ndarray) -> np.ndarray:
     """Boxes [N,2,2] turned about their centres, as corners [N,4,2]."""
-    cos, sin = np.cos(angles), np.sin(angles)
-    turn = np.stack([cos, sin, -sin, cos], axis=1).reshape(-1, 2, 2)
-    return boxes.mean(axis=1, keepdims=True) + (_CORNERS * (boxes[:, 1:] - boxes[:, :1])) @ turn
+    cos = np.cos(angles)
+    sin = np.sin(angles)
+    rotations = np.stack([cos, sin, -sin, cos], axis=1).reshape(-1, 2, 2)
+    sizes = boxes[:, 1:] - boxes[:, :1]
+    return boxes.mean(axis=1, keepdims=True) + (_CORNERS * sizes) @ rotations
+
+
+def _enclosing_boxes(corners: np.ndarray, image_sizes: np.ndarray) -> np.ndarray:
+    boxes = np.hstack([corners.min(axis=1), corners.max(axis=1)])
+    return np.clip(boxes, 0, np.tile(image_sizes, 2), dtype=np.float32)

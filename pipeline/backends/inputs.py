@@ -7,35 +7,59 @@ import numpy as np
 from pipeline.errors import ImageError
 from pipeline.geometry import Placement, place, resize
 from pipeline.images import decode
+from pipeline.images.pictures import Frame
+from pipeline.results import Failure
 from pipeline.spec import Canvas
 
+_DLPACK_GPU_MEMORY = (2, 13)  # CUDA's own, and managed
 
-class Fitted(NamedTuple):
+
+class HostImage(NamedTuple):
     pixels: np.ndarray  # HWC BGR, at the source's size or at its size on the canvas, whichever is smaller
-    at: Placement
+    placement: Placement
 
 
-def fit(item: Any, canvas: Canvas, bit_depth: int | None) -> Fitted:
-    """Decode a path, bytes, an array or a PIL image. Shrinking at once keeps a batch of huge photos small."""
-    if isinstance(item, Fitted):
+def load_image(item: Any, canvas: Canvas, bit_depth: int | None) -> HostImage:
+    """Decode a path, bytes, an array, a PIL image or a frame. Shrinking at once keeps a batch of huge photos small.
+
+    Raises `ImageError` for anything else, and for a `Failure`, which stands for an input that was lost on the way.
+    """
+    if isinstance(item, HostImage):
         return item
+    pixel_aspect = 1.0
+    if isinstance(item, Frame):
+        pixel_aspect = item.pixel_aspect
+        item = item.pixels
+    pixels = _pixels(item, bit_depth)
+    height, width = pixels.shape[:2]
+    placement = place(canvas, width, height, pixel_aspect)
+    if placement.width * placement.height < width * height:
+        pixels = resize(pixels, placement)
+    return HostImage(pixels, placement)
+
+
+def _pixels(item: Any, bit_depth: int | None) -> np.ndarray:
     if isinstance(item, np.ndarray):
-        pixels = decode.from_array(item, bit_depth)
-    elif isinstance(item, str | bytes):
-        pixels = decode.decode(decode.read(item) if isinstance(item, str) else item, bit_depth)
-    elif hasattr(item, "getexif"):
-        pixels = decode.from_pil(item, bit_depth)
-    elif hasattr(item, "__array__") and not on_gpu(item):
-        pixels = decode.from_array(np.asarray(item), bit_depth)
-    elif on_gpu(item):
-        raise ImageError("the array is on a GPU, but an ONNX file runs on the CPU. Use an engine, or a NumPy array.")
-    else:
+        return decode.from_array(item, bit_depth)
+    if isinstance(item, str):
+        return decode.decode(decode.read(item), bit_depth)
+    if isinstance(item, bytes):
+        return decode.decode(item, bit_depth)
+    if isinstance(item, Failure):
+        raise ImageError(item.error)
+    if hasattr(item, "getexif"):
+        return decode.from_pil(item, bit_depth)
+    if not hasattr(item, "__array__"):
         raise ImageError(f"a {type(item).__name__} is no image. Give a path, encoded bytes, an array or a PIL image.")
-    at = place(canvas, pixels.shape[1], pixels.shape[0])
-    return Fitted(resize(pixels, at) if at.width * at.height < at.source_width * at.source_height else pixels, at)
+    try:
+        array = np.asarray(item)
+    except (TypeError, ValueError, RuntimeError) as error:  # such as a tensor that needs gradients
+        raise ImageError(f"NumPy cannot read the {type(item).__name__} ({error})") from error
+    return decode.from_array(array, bit_depth)
 
 
 def on_gpu(item: Any) -> bool:
+    """Whether this is another library's array in GPU memory."""
     if hasattr(item, "__dlpack_device__"):
-        return item.__dlpack_device__()[0] in (2, 13)  # DLPack's CUDA and managed memory
+        return item.__dlpack_device__()[0] in _DLPACK_GPU_MEMORY
     return hasattr(item, "__cuda_array_interface__")

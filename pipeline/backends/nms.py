@@ -1,24 +1,33 @@
-"""Non-maximum suppression on the CPU. kernels/nms.cu does the same on the GPU."""
+"""Non-maximum suppression on the CPU. gpu/kernels/nms.cu does the same on the GPU."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.backends.request import Request
+from pipeline.geometry import box_iou
 from pipeline.spec import Spec, Thresholds
 
 
-class Kept(NamedTuple):
-    """A batch after NMS, laid out as the tails' outputs are: M rows per image, of which `counts` are in use.
+class Candidates(NamedTuple):
+    """The tensors at a graph's boundary: K rows for each image."""
 
-    A negative score in an image's last, unused row says that its candidates ran out before its detections did.
-    """
+    boxes: np.ndarray  # [B,K,4] on the canvas
+    scores: np.ndarray  # [B,K]
+    classes: np.ndarray  # [B,K]
+    extras: np.ndarray | None = None  # [B,K,E]
+    protos: np.ndarray | None = None  # [B,E,h,w]
 
-    counts: np.ndarray  # [B,1]
+
+class Survivors(NamedTuple):
+    """A batch after NMS: M rows for each image, best first, of which the first `counts` are in use."""
+
+    counts: np.ndarray  # [B]
     boxes: np.ndarray  # [B,M,4] on the canvas
     scores: np.ndarray  # [B,M]
     classes: np.ndarray  # [B,M]
-    extras: np.ndarray | None = None  # [B,M,E]
+    extras: np.ndarray | None  # [B,M,E]
+    cut_short: np.ndarray  # bool [B]: the list was full or the candidates ran out, so lower scores may be missing
 
 
 def select(
@@ -32,15 +41,17 @@ def select(
     """Indices of the survivors among xyxy `boxes` [K,4], best first; of equal scores the earlier comes first.
 
     Upright boxes get greedy NMS. Rotated ones get what their models are validated with: probabilistic IoU, and a box
-    falls to any better one, even one that has fallen itself.
+    is suppressed by any better one, even one that is suppressed itself.
     """
-    order = np.argsort(-scores, kind="stable")[: np.count_nonzero(scores > np.float32(thresholds.conf))]
+    passing = np.flatnonzero(scores > np.float32(thresholds.conf))
+    order = passing[np.argsort(-scores[passing], kind="stable")]
     if not suppress:
         return order[: thresholds.max_det]
     groups = np.zeros_like(order) if thresholds.agnostic else classes[order]
     shapes = boxes[order] if angles is None else _gaussians(boxes[order], angles[order])
-    overlap = _iou if angles is None else _probabilistic_iou
-    alive, kept = np.ones(len(order), bool), []
+    overlap = box_iou if angles is None else _probabilistic_iou
+    alive = np.ones(len(order), bool)
+    kept = []
     with np.errstate(divide="ignore", invalid="ignore"):
         for i in range(len(order)):
             if alive[i]:
@@ -53,32 +64,51 @@ def select(
     return order[kept]
 
 
-def select_batch(spec: Spec, request: Request, candidates: list[np.ndarray]) -> Kept:
-    """`select` on the boundary's boxes, scores, classes and extras."""
-    boxes, scores, classes, *extras = candidates[:4]
-    limits = request.thresholds
-    counts, rows = np.zeros((len(boxes), 1), np.int32), np.zeros((len(boxes), limits.max_det), np.intp)
-    for image in range(len(boxes)):
-        angles = extras[0][image, :, 0] if spec.task == "obb" else None
-        offered = np.where(request.wanted[classes[image]], scores[image], -1)
-        chosen = select(boxes[image], offered, classes[image], limits, not spec.end_to_end, angles)
-        counts[image], rows[image, : len(chosen)] = len(chosen), chosen
-    kept = Kept(counts, *(array[np.arange(len(boxes))[:, None], rows] for array in candidates[:4]))
-    if scores.shape[1] < spec.anchors:
-        kept.scores[(scores[:, -1] > np.float32(limits.conf)) & (counts[:, 0] < limits.max_det), -1] = -1
-    return kept
+def select_batch(
+    candidates: Candidates, spec: Spec, thresholds: Thresholds, min_scores: np.ndarray, exhaustive: bool
+) -> Survivors:
+    """`select` for each image, with `min_scores` [1 or B, classes] in place of the thresholds' `conf`.
+
+    `exhaustive` says that the candidates are all of the network's predictions, not only the best.
+    """
+    passing = candidates.scores > np.take_along_axis(min_scores, candidates.classes, axis=1)
+    offered = np.where(passing, candidates.scores, 0)
+    any_score = replace(thresholds, conf=0)
+    chosen = []
+    for image, (boxes, scores, classes) in enumerate(zip(candidates.boxes, offered, candidates.classes, strict=True)):
+        angles = None
+        if spec.task == "obb" and candidates.extras is not None:
+            angles = candidates.extras[image, :, 0]
+        chosen.append(select(boxes, scores, classes, any_score, not spec.end_to_end, angles))
+
+    counts = np.array([len(rows) for rows in chosen])
+    padded = np.zeros((len(chosen), max(1, counts.max())), np.intp)
+    for image, rows in enumerate(chosen):
+        padded[image, : len(rows)] = rows
+    picked = (np.arange(len(chosen))[:, None], padded)
+    return Survivors(
+        counts,
+        candidates.boxes[picked],
+        candidates.scores[picked],
+        candidates.classes[picked],
+        None if candidates.extras is None else candidates.extras[picked],
+        cut_short(counts, thresholds.max_det, None if exhaustive else candidates.scores[:, -1], min_scores),
+    )
 
 
-def _iou(one: np.ndarray, many: np.ndarray) -> np.ndarray:
-    sides = np.maximum(np.minimum(one[2:], many[:, 2:]) - np.maximum(one[:2], many[:, :2]), 0)
-    both = sides[:, 0] * sides[:, 1]
-    return both / ((one[2] - one[0]) * (one[3] - one[1]) + (many[:, 2:] - many[:, :2]).prod(axis=1) - both)
+def cut_short(counts: np.ndarray, max_det: int, last_scores: np.ndarray | None, min_scores: np.ndarray) -> np.ndarray:
+    """`Survivors.cut_short`. `last_scores` has each image's worst candidate's, unless all predictions are there."""
+    full = counts >= max_det
+    if last_scores is None:
+        return full
+    return full | (last_scores > min_scores.min(axis=1))
 
 
 def _gaussians(boxes: np.ndarray, angles: np.ndarray) -> np.ndarray:
     """[N,5]: the centre and the covariances xx, yy and xy of points spread evenly over each rotated box."""
     along, across = ((boxes[:, 2:] - boxes[:, :2]) ** 2 / 12).T
-    cos, sin = np.cos(angles), np.sin(angles)
+    cos = np.cos(angles)
+    sin = np.sin(angles)
     spread = [along * cos**2 + across * sin**2, along * sin**2 + across * cos**2, (along - across) * cos * sin]
     return np.column_stack([(boxes[:, :2] + boxes[:, 2:]) / 2, *spread])
 
@@ -86,10 +116,11 @@ def _gaussians(boxes: np.ndarray, angles: np.ndarray) -> np.ndarray:
 def _probabilistic_iou(one: np.ndarray, many: np.ndarray) -> np.ndarray:
     """One minus the Hellinger distance between Gaussians."""
 
-    def determinant(g: np.ndarray) -> np.ndarray:
-        return np.maximum(g[..., 2] * g[..., 3] - g[..., 4] ** 2, 0)
+    def determinant(gaussian: np.ndarray) -> np.ndarray:
+        return np.maximum(gaussian[..., 2] * gaussian[..., 3] - gaussian[..., 4] ** 2, 0)
 
-    mean, (dx, dy) = (one + many) / 2, (many[:, :2] - one[:2]).T
+    mean = (one + many) / 2
+    dx, dy = (many[:, :2] - one[:2]).T
     apart = (mean[:, 3] * dx**2 - 2 * mean[:, 4] * dx * dy + mean[:, 2] * dy**2) / determinant(mean)
     bhattacharyya = apart / 8 + np.log(determinant(mean) / np.sqrt(determinant(one) * determinant(many))) / 2
     return 1 - np.sqrt(np.maximum(1 - np.exp(-bhattacharyya), 0))

@@ -1,46 +1,63 @@
 """What a caller asks of a model, checked against what the model can deliver exactly."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pipeline.errors import PipelineError
+from pipeline.backends.base import BackendOptions
+from pipeline.errors import PipelineError, option
 from pipeline.models.files import export_again
 from pipeline.spec import Spec, Thresholds
 
-
-@dataclass(frozen=True)
-class Request:
-    thresholds: Thresholds
-    wanted: np.ndarray  # bool per class
-    bit_depth: int | None = None
+Classes = Iterable[str | int] | str | int | None
 
 
 def thresholds_for(spec: Spec, model: Path, baked: bool, **asked: Any) -> Thresholds:
     """The model's thresholds, overridden by those in `asked` that are not None."""
     own = spec.thresholds
     chosen = replace(own, **{name: value for name, value in asked.items() if value is not None})
-    changes_nms = (chosen.iou, chosen.agnostic) != (own.iou, own.agnostic)
+    changes_nms = chosen.iou != own.iou or chosen.agnostic != own.agnostic
     if spec.end_to_end and changes_nms:
-        raise PipelineError(f"{model.name} needs no NMS, so --iou and --agnostic cannot act on it. Leave them out.")
+        raise PipelineError(
+            f"{model.name} needs no NMS, so {option('iou')} and {option('agnostic')} cannot act on it. Leave them out."
+        )
     if baked and (changes_nms or chosen.conf < own.conf or chosen.max_det > own.max_det):
-        export = export_again(model, "--nms", "runtime")
+        fix = export_again(model, "--nms", "runtime")
+        if model.suffix != ".onnx":
+            fix += ", then build again"
         raise PipelineError(
             f"{model.name} has its thresholds baked in (conf {own.conf}, iou {own.iou}, max-det {own.max_det}, "
             f"{'agnostic' if own.agnostic else 'per class'}): conf can only be raised and max-det only lowered. "
-            f"For thresholds that change per run: {export}" + (", then build again" if model.suffix != ".onnx" else "")
+            f"For thresholds that change per run: {fix}"
         )
     return chosen
 
 
-def wanted_classes(names: tuple[str, ...], classes: Iterable[str | int] | str | int | None) -> np.ndarray:
-    """Names or numbers as a bool per class. A name wins over a number that is spelled the same."""
-    wanted = np.full(len(names), classes is None)
-    for entry in [classes] if isinstance(classes, str | int) else () if classes is None else classes:
+def apply_options(spec: Spec, model: Path, options: BackendOptions) -> Thresholds:
+    """The thresholds with which a back end runs this model."""
+    asked = {name: getattr(options, name) for name in ("conf", "iou", "max_det", "agnostic")}
+    return thresholds_for(spec, model, spec.tail != "runtime", **asked)
+
+
+def users_max_det(spec: Spec, options: BackendOptions) -> int | None:
+    """The limit on an image's objects, if the user set one, here or at export."""
+    if options.max_det is None and spec.max_det_is_users:
+        return spec.thresholds.max_det
+    return options.max_det
+
+
+def wanted_classes(names: tuple[str, ...], classes: Classes) -> np.ndarray:
+    """Names or numbers as a bool for each class; None stands for all. A name wins over a number spelled the same."""
+    if classes is None:
+        return np.ones(len(names), bool)
+    if isinstance(classes, str | int):
+        classes = [classes]
+    wanted = np.zeros(len(names), bool)
+    for entry in classes:
         text = str(entry).strip()
         if isinstance(entry, str) and text in names:
             wanted |= np.array(names) == text
@@ -50,3 +67,8 @@ def wanted_classes(names: tuple[str, ...], classes: Iterable[str | int] | str | 
             near = ", ".join(get_close_matches(text.lower(), names) or names[:8])
             raise PipelineError(f"the model has no class {text!r}. It has {len(names)}, such as {near}.")
     return wanted
+
+
+def min_scores_for(conf: float, wanted: np.ndarray) -> np.ndarray:
+    """FP32 [1,classes]: the score to exceed for each class, which is infinity for one that is not wanted."""
+    return np.where(wanted, conf, np.inf).astype(np.float32)[None]

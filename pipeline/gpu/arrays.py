@@ -1,6 +1,6 @@
 """Arrays of torch, CuPy, PyCUDA and their kin, read where they lie."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,12 +12,26 @@ from pipeline.images.pictures import DeviceImage
 _LEGACY_STREAM = 1
 
 
-class GpuArrays:
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu, self._stream, self._pool = gpu, gpu.stream(urgent=True), BufferPool(gpu)
+class _View(NamedTuple):
+    pointer: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None  # None if contiguous
+    dtype: np.dtype
 
-    def admit(self, array: Any, copy: bool) -> DeviceImage:
-        """A uint8 HW or HWC (grey, BGR or BGRA) array, once the work that its producer has queued is done."""
+
+class GpuArrays:
+    """Turns other libraries' arrays into `DeviceImage`s."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._stream = gpu.stream(urgent=True)
+        self._pool = BufferPool(gpu)
+
+    def as_image(self, array: Any, copy: bool) -> DeviceImage:
+        """A uint8 HW or HWC (grey, BGR or BGRA) array, once the work that its producer has queued is done.
+
+        Must be called on the producer's thread. With `copy`, the producer may change the array afterwards.
+        """
         pointer, shape, strides, dtype = self._view(array)
         channels = shape[2] if len(shape) == 3 else 1
         if dtype != np.uint8 or len(shape) not in (2, 3) or channels not in (1, 3, 4) or 0 in shape:
@@ -26,30 +40,38 @@ class GpuArrays:
                 "Convert it first; a permuted view of a CHW array needs no copy."
             )
         height, width = shape[:2]
-        row, pixel, *rest = strides or (width * channels, channels, 1)
-        step = rest[0] if channels > 1 else 0
+        strides = strides or (width * channels, channels, 1)
+        row_stride, pixel_stride = strides[:2]
+        channel_stride = strides[2] if channels > 1 else 0
+        owner = array
         with self._gpu.current():
-            home = call(
-                driver.cuPointerGetAttribute, driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, pointer
-            )
-            if home != self._gpu.ordinal:
-                raise ImageError(f"the array is on GPU {home}, but this Detector runs on GPU {self._gpu.ordinal}")
+            self._check_device(pointer)
             if copy:
-                reach = ((height - 1) * row, (width - 1) * pixel, 2 * step)
-                before, size = -sum(min(span, 0) for span in reach), sum(map(abs, reach)) + 1
-                array = self._pool.borrow(size)
-                call(driver.cuMemcpyDtoDAsync, array.pointer, pointer - before, size, self._stream.handle)
-                pointer = array.pointer + before
+                # How far the last sample is from the first along each axis; negative where the axis is reversed.
+                spans = ((height - 1) * row_stride, (width - 1) * pixel_stride, 2 * channel_stride)
+                before_first = -sum(min(span, 0) for span in spans)
+                size = sum(map(abs, spans)) + 1
+                owner = self._pool.borrow(size)
+                call(driver.cuMemcpyDtoDAsync, owner.pointer, pointer - before_first, size, self._stream.handle)
+                pointer = owner.pointer + before_first
             self._stream.synchronize()
-        return DeviceImage(pointer + 2 * step, width, height, row, pixel, -step, owner=array)
+        red = pointer + 2 * channel_stride
+        return DeviceImage(red, width, height, row_stride, pixel_stride, -channel_stride, owner=owner)
 
-    def _view(self, array: Any) -> tuple[int, tuple[int, ...], tuple[int, ...] | None, np.dtype]:
-        """Address, shape, strides and type. Runs in the producer's CUDA context, not ours."""
+    def _check_device(self, pointer: int) -> None:
+        attribute = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        ordinal = call(driver.cuPointerGetAttribute, attribute, pointer)
+        if ordinal != self._gpu.ordinal:
+            raise ImageError(f"the array is on GPU {ordinal}, but this Detector runs on GPU {self._gpu.ordinal}")
+
+    def _view(self, array: Any) -> _View:
+        """Runs in the producer's CUDA context, not ours."""
         if hasattr(array, "__dlpack__"):
             # The producer makes our stream wait for its current one.
             view = require("cuda.core.utils", "gpu").StridedMemoryView.from_dlpack(array, int(self._stream.handle))
-            return view.ptr, tuple(view.shape), view.strides, view.dtype
-        described = array.__cuda_array_interface__
+            return _View(view.ptr, tuple(view.shape), view.strides, view.dtype)
+        interface = array.__cuda_array_interface__
         # PyCUDA names no stream for work on the default one. Without a current context there is none to wait for.
-        driver.cuStreamSynchronize(driver.CUstream(described.get("stream") or _LEGACY_STREAM))
-        return described["data"][0], tuple(described["shape"]), described.get("strides"), np.dtype(described["typestr"])
+        driver.cuStreamSynchronize(driver.CUstream(interface.get("stream") or _LEGACY_STREAM))
+        pointer, _ = interface["data"]
+        return _View(pointer, tuple(interface["shape"]), interface.get("strides"), np.dtype(interface["typestr"]))

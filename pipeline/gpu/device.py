@@ -10,12 +10,15 @@ _DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
 @cache
 def gpu_count() -> int:
+    """The number of NVIDIA GPUs; 0 without a driver."""
     try:
         driver = ctypes.CDLL(_DRIVER)
     except OSError:
         return 0
     count = ctypes.c_int()
-    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return 0
+    return count.value
 
 
 @cache
@@ -24,7 +27,8 @@ def wake(ordinal: int) -> None:
 
     def retain() -> None:
         if 0 <= ordinal < gpu_count():
-            driver, device = ctypes.CDLL(_DRIVER), ctypes.c_int()
+            driver = ctypes.CDLL(_DRIVER)
+            device = ctypes.c_int()
             if not driver.cuDeviceGet(ctypes.byref(device), ordinal):
                 driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), device)
 

@@ -1,19 +1,107 @@
-"""Device memory."""
+"""Device memory, and pinned host memory."""
 
+import ctypes
+import math
 import queue
 from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
 
-from pipeline.gpu.cuda import Buffer, Gpu
+import numpy as np
+from numpy.typing import DTypeLike
+
+from pipeline.gpu.cuda import Gpu, Stream, call, driver
+
+_ALIGNMENT = 256  # bytes; what TensorRT asks of a tensor's address
+
+
+class Buffer:
+    """`size` bytes of device memory at `pointer`."""
+
+    def __init__(self, gpu: Gpu, size: int) -> None:
+        self.size = size
+        with gpu.current():
+            self.pointer = int(call(driver.cuMemAlloc, max(size, 1)))
+        gpu.on_release(self, driver.cuMemFree, self.pointer)
+
+    def fill(self, stream: Stream, array: np.ndarray) -> None:
+        """Start to copy a contiguous array in. It must last until the stream has done so."""
+        call(driver.cuMemcpyHtoDAsync, self.pointer, array.ctypes.data, array.nbytes, stream.handle)
+
+
+class PinnedBuffer(Buffer):
+    """Device memory, and as much pinned host memory to copy from and to: `host`, at `host_pointer`.
+
+    Views of `host` must not outlive this object.
+    """
+
+    def __init__(self, gpu: Gpu, size: int) -> None:
+        super().__init__(gpu, size)
+        with gpu.current():
+            self.host_pointer = int(call(driver.cuMemHostAlloc, max(size, 1), 0))
+        gpu.on_release(self, driver.cuMemFreeHost, self.host_pointer)
+        self.host = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self.host_pointer))
+
+    def upload(self, stream: Stream, size: int, start: int = 0) -> None:
+        call(driver.cuMemcpyHtoDAsync, self.pointer + start, self.host_pointer + start, size, stream.handle)
+
+    def download(self, stream: Stream, size: int) -> None:
+        call(driver.cuMemcpyDtoHAsync, self.host_pointer, self.pointer, size, stream.handle)
+
+
+AnyBuffer = TypeVar("AnyBuffer", bound=Buffer)
+
+
+def at_least(gpu: Gpu, buffer: AnyBuffer | None, size: int, kind: type[AnyBuffer]) -> AnyBuffer:
+    """`buffer` if it holds `size` bytes, else a new one with room to spare."""
+    if buffer is not None and buffer.size >= size:
+        return buffer
+    return kind(gpu, size + size // 4)
+
+
+class ArrayLayout(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: DTypeLike
+
+
+class PackedArrays:
+    """Several arrays in one pinned buffer, so that one copy moves them all.
+
+    `host` has the arrays, and `pointers` their addresses on the device. They take over the memory of `reuse` if that
+    is large enough.
+    """
+
+    def __init__(self, gpu: Gpu, layouts: Sequence[ArrayLayout], reuse: "PackedArrays | None" = None) -> None:
+        starts = []
+        self._size = 0
+        for layout in layouts:
+            starts.append(self._size)
+            size = math.prod(layout.shape) * np.dtype(layout.dtype).itemsize
+            self._size += math.ceil(size / _ALIGNMENT) * _ALIGNMENT
+        self._buffer: PinnedBuffer = at_least(gpu, reuse._buffer if reuse else None, self._size, PinnedBuffer)
+        self.pointers = [self._buffer.pointer + start for start in starts]
+        self.host: list[np.ndarray] = [
+            np.ndarray(layout.shape, layout.dtype, self._buffer.host, start)
+            for layout, start in zip(layouts, starts, strict=True)
+        ]
+
+    def upload(self, stream: Stream) -> None:
+        self._buffer.upload(stream, self._size)
+
+    def download(self, stream: Stream) -> None:
+        self._buffer.download(stream, self._size)
 
 
 class Lease:
-    """Device memory that goes back to its `BufferPool` with the last reference to this object."""
+    """Device memory at `pointer` that goes back to its `BufferPool` with the last reference to this object."""
 
-    def __init__(self, buffer: Buffer, shelf: "queue.SimpleQueue[Buffer]") -> None:
-        self._buffer, self._shelf, self.pointer = buffer, shelf, buffer.pointer
+    def __init__(self, buffer: Buffer, free: "queue.SimpleQueue[Buffer]") -> None:
+        self._buffer = buffer
+        self._free = free
+        self.pointer = buffer.pointer
 
     def __del__(self) -> None:
-        self._shelf.put(self._buffer)
+        self._free.put(self._buffer)
 
 
 class BufferPool:
@@ -21,12 +109,13 @@ class BufferPool:
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._shelves: dict[int, queue.SimpleQueue[Buffer]] = defaultdict(queue.SimpleQueue)
+        self._free_by_size: dict[int, queue.SimpleQueue[Buffer]] = defaultdict(queue.SimpleQueue)
 
     def borrow(self, size: int) -> Lease:
-        size = 1 << (size - 1).bit_length()
-        shelf = self._shelves[size]
+        """At least `size` bytes."""
+        power_of_two = 1 << (size - 1).bit_length()
+        free = self._free_by_size[power_of_two]
         try:
-            return Lease(shelf.get_nowait(), shelf)
+            return Lease(free.get_nowait(), free)
         except queue.Empty:
-            return Lease(Buffer(self._gpu, size), shelf)
+            return Lease(Buffer(self._gpu, power_of_two), free)

@@ -1,6 +1,7 @@
 """nvJPEG's batch decoder, called directly: one call for a batch, into our own memory, with the GIL released."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_void_p
@@ -9,10 +10,13 @@ from functools import cache
 import numpy as np
 
 from pipeline.concurrency import cores
-from pipeline.errors import PipelineError, install_command, require
-from pipeline.gpu.cuda import OUT_OF_MEMORY, Gpu
+from pipeline.errors import InternalError, PipelineError, install_command, require
+from pipeline.gpu.cuda import Gpu, out_of_memory
 
-HARDWARE, CUDA = 3, 2  # back ends: the fixed-function decoder of data-centre GPUs, and kernels that run on any GPU
+# nvJPEG's back ends.
+HARDWARE = 3  # the fixed-function decoder that some GPUs have
+CUDA = 2  # kernels that run on any GPU
+
 _RGB_INTERLEAVED = 5
 _SMOOTH_CHROMA = 1 << 5  # upsample as libjpeg does
 _ALLOCATOR_FAILURE = 5
@@ -32,55 +36,70 @@ class Codec:
     """A library handle, which threads share. `available` is False if this GPU lacks the back end."""
 
     def __init__(self, gpu: Gpu, backend: int) -> None:
-        self.gpu, self.hardware, self.handle = gpu, backend != CUDA, c_void_p()
+        self.gpu = gpu
+        self.hardware = backend != CUDA
+        self.handle = c_void_p()
         with gpu.current():
-            self.available = not _library().nvjpegCreateEx(backend, None, None, _SMOOTH_CHROMA, byref(self.handle))
+            status = _library().nvjpegCreateEx(backend, None, None, _SMOOTH_CHROMA, byref(self.handle))
+        self.available = status == 0
         if self.available:
-            gpu.own(self, _library().nvjpegDestroy, self.handle)
+            gpu.on_release(self, _library().nvjpegDestroy, self.handle)
 
 
-class Lane:
-    """A decoder state with a stream of its own, for one thread at a time."""
+class _DecoderState:
+    """nvJPEG's working memory, with a stream of its own. For one thread at a time."""
 
     def __init__(self, codec: Codec) -> None:
-        self._codec, self._stream, self._state, self._batch = codec, codec.gpu.stream(urgent=True), c_void_p(), 0
-        if status := _library().nvjpegJpegStateCreate(codec.handle, byref(self._state)):
-            raise PipelineError(OUT_OF_MEMORY if status == _ALLOCATOR_FAILURE else f"nvJPEG failed (status {status})")
+        self._codec = codec
+        self._stream = codec.gpu.stream(urgent=True)
+        self._state = c_void_p()
+        self._batch = 0
+        status = _library().nvjpegJpegStateCreate(codec.handle, byref(self._state))
+        if status == _ALLOCATOR_FAILURE:
+            raise out_of_memory()
+        if status:
+            raise InternalError(f"nvJPEG failed (status {status})")
         # The finalizer holds the codec, which must outlive its states.
-        codec.gpu.own(self, lambda state, _: _library().nvjpegJpegStateDestroy(state), self._state, codec)
+        codec.gpu.on_release(self, lambda state, _: _library().nvjpegJpegStateDestroy(state), self._state, codec)
 
     def decode(self, files: np.ndarray, sizes: np.ndarray, targets: np.ndarray, spin: bool) -> bool:
-        library, state, count = _library(), (self._codec.handle, self._state), len(files)
+        library = _library()
+        handles = (self._codec.handle, self._state)
         with self._codec.gpu.current():
-            if count != self._batch and library.nvjpegDecodeBatchedInitialize(*state, count, 1, _RGB_INTERLEAVED):
-                return False
-            self._batch, stream = count, c_void_p(int(self._stream.handle))
-            status = library.nvjpegDecodeBatched(*state, files.tobytes(), sizes.tobytes(), targets.tobytes(), stream)
+            if len(files) != self._batch:
+                if library.nvjpegDecodeBatchedInitialize(*handles, len(files), 1, _RGB_INTERLEAVED):
+                    return False
+                self._batch = len(files)
+            stream = c_void_p(int(self._stream.handle))
+            status = library.nvjpegDecodeBatched(*handles, files.tobytes(), sizes.tobytes(), targets.tobytes(), stream)
             self._stream.synchronize(spin)
-        return not status
+        return status == 0
 
 
 class BatchDecoder:
-    """For one thread at a time, with the GPU's CUDA context current."""
+    """Decodes JPEGs to RGB. For one thread at a time, with the GPU's CUDA context current."""
 
     def __init__(self, codec: Codec) -> None:
         # Without the hardware, Huffman decoding runs on the calling thread, so a batch is shared out.
-        width = 1 if codec.hardware else min(-(-cores() // 4), 8)
-        self._lanes, self._threads = [Lane(codec) for _ in range(width)], ThreadPoolExecutor(width)
+        threads = 1 if codec.hardware else min(math.ceil(cores() / 4), 8)
+        self._states = [_DecoderState(codec) for _ in range(threads)]
+        self._threads = ThreadPoolExecutor(threads, "pipeline-nvjpeg")
 
     def decode(
         self, files: np.ndarray, sizes: np.ndarray, pointers: Sequence[int], pitches: Sequence[int], spin: bool
     ) -> bool:
-        """Decode files, given as int64 host addresses and sizes, to RGB.
+        """Decode files, given as int64 host addresses and sizes, into rows of `pitches` bytes at `pointers`.
 
-        False if nvJPEG turns down any of them; the decoder is then spent.
+        Returns False if nvJPEG turns down any of them. The decoder must not be used again after that.
         """
         targets = np.zeros((len(files), 8), np.uint64)  # nvjpegImage_t: four planes, then their pitches
-        targets[:, 0], targets[:, 4] = pointers, pitches
-        first, *others = self._lanes[: 1 if len(files) > _GPU_HUFFMAN else len(files)]
-        step = len(others) + 1
-        jobs = [
-            self._threads.submit(lane.decode, files[i::step], sizes[i::step], targets[i::step], spin)
-            for i, lane in enumerate(others, 1)
-        ]
-        return all([first.decode(files[::step], sizes[::step], targets[::step], spin), *(job.result() for job in jobs)])
+        targets[:, 0] = pointers
+        targets[:, 4] = pitches
+        shares = 1 if len(files) > _GPU_HUFFMAN else min(len(files), len(self._states))
+
+        def decode_share(share: int) -> bool:
+            own = slice(share, None, shares)
+            return self._states[share].decode(files[own], sizes[own], targets[own], spin)
+
+        others = [self._threads.submit(decode_share, share) for share in range(1, shares)]
+        return all([decode_share(0), *(future.result() for future in others)])

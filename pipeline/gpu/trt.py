@@ -15,10 +15,15 @@ _errors: deque[str] = deque(maxlen=3)
 _HALF_LAYERS = {"CONVOLUTION", "DECONVOLUTION", "ACTIVATION", "ELEMENTWISE", "POOLING", "RESIZE"}
 
 
+def _version(module: Any) -> tuple[int, ...]:
+    return tuple(int(part) for part in module.__version__.split(".")[:2])
+
+
 @cache
 def api() -> Any:
+    """The `tensorrt` module."""
     module = require("tensorrt", "gpu")
-    if tuple(int(part) for part in module.__version__.split(".")[:2]) < (8, 6):
+    if _version(module) < (8, 6):
         raise PipelineError(f"TensorRT {module.__version__} is older than 8.6. Upgrade it: {install_command('gpu')}")
     return module
 
@@ -79,7 +84,28 @@ def strongly_typed() -> bool:
 
 def shares_profiles() -> bool:
     """Whether the contexts of any engine can use one optimisation profile together."""
-    return not api().__version__.startswith("8.")
+    return _version(api()) >= (9, 0)
+
+
+def scratch_size(engine: Any) -> int:
+    """The bytes of device memory that a context of this engine works in."""
+    if _version(api()) < (10, 1):
+        return engine.device_memory_size
+    return engine.device_memory_size_v2
+
+
+def new_context(engine: Any, scratch: int) -> Any:
+    """An execution context that works in `scratch_size` bytes at the address `scratch`; None on failure."""
+    trt = api()
+    if _version(trt) < (10, 1):
+        context = engine.create_execution_context_without_device_memory()
+        if context is not None:
+            context.device_memory = scratch
+    else:
+        context = engine.create_execution_context(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+        if context is not None:
+            context.set_device_memory(scratch, scratch_size(engine))
+    return context
 
 
 def new_network(builder: Any) -> Any:
@@ -88,7 +114,8 @@ def new_network(builder: Any) -> Any:
 
 
 def new_config(builder: Any) -> Any:
-    trt, config = api(), builder.create_builder_config()
+    trt = api()
+    config = builder.create_builder_config()
     if not strongly_typed():
         # As in later versions: no cuBLAS or cuDNN, which cost hundreds of MiB at run time.
         sources = trt.TacticSource
@@ -107,11 +134,13 @@ def set_precision(network: Any, config: Any, half: set[str], exact: set[str]) ->
 
     Left to choose, TensorRT takes longer to build, and at level 0 it leaves some convolutions in FP32.
     """
-    trt, exact = api(), set(exact)
+    trt = api()
+    exact = set(exact)
     config.set_flag(trt.BuilderFlag.FP16)
     config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
     for layer in network:
-        inputs = [tensor for i in range(layer.num_inputs) if (tensor := layer.get_input(i)) is not None]
+        inputs = [layer.get_input(i) for i in range(layer.num_inputs)]
+        inputs = [tensor for tensor in inputs if tensor is not None]
         outputs = [layer.get_output(i) for i in range(layer.num_outputs)]
         floats = [tensor for tensor in inputs + outputs if tensor.dtype == trt.float32]
         if layer.type in (trt.LayerType.SHAPE, trt.LayerType.NMS):

@@ -70,11 +70,3 @@ def test_rotated_boxes_in_int8(exported, built, models_folder):
         for corners in expected.corners[expected.confidence > 0.5]
     ]
     assert len(gaps) >= 50 and np.median(gaps) < 4
-
-
-def test_candidates_that_run_out_are_reported(exported, built):
-    """At conf 0 every anchor is a candidate, and at IoU 0.01 few survive."""
-    graph = exported(ROOT / "weights" / "demo.pt", "--conf", 0, "--iou", 0.01, "--max-det", 3000, "--imgsz", 640)
-    for model in (graph, built(graph)):
-        with Detector(model) as detector:
-            assert detector(SCENES[0]).truncated

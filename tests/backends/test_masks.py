@@ -1,3 +1,4 @@
+import tracemalloc
 from functools import partial
 
 import numpy as np
@@ -16,20 +17,21 @@ def on_cpu(protos, *job):
 
 
 def on_gpu(protos, *job):
-    from pipeline.backends.tensorrt.launch import MaskTracer, carve
     from pipeline.gpu.cuda import Gpu
+    from pipeline.gpu.kernels.masks import MaskKernel
+    from pipeline.gpu.memory import Buffer
 
     gpu = Gpu()
     with gpu.current():
-        block, (array,), (address,), size = carve(gpu, None, [(protos.shape, "f4")])
-        array[...], stream, tracer = protos, gpu.stream(), MaskTracer(gpu)
-        block.upload(stream, size)
+        stream = gpu.stream()
+        buffer = Buffer(gpu, protos.nbytes)
+        buffer.fill(stream, protos)
         stream.synchronize()
-        return encode_masks(partial(tracer.trace, address, protos.shape), *job)
+        return encode_masks(partial(MaskKernel(gpu).trace, buffer.pointer, protos.shape), *job)
 
 
 @pytest.mark.parametrize("encode", [on_cpu, pytest.param(on_gpu, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("width", "height"), [(64, 48), (300, 300), (200, 400), (9, 9)])
+@pytest.mark.parametrize(("width", "height"), [(64, 48), (300, 300), (200, 400), (9, 9), (1500, 1100)])
 def test_masks_are_the_logits_upsampled_by_torch_and_encoded_by_pycocotools(encode, width, height):
     random, at = np.random.default_rng(width), place(Canvas(64, 64), width, height)
     protos, weights = random.normal(size=(2, 8, 16, 16)).astype("f4"), random.normal(size=(12, 8)).astype("f4")
@@ -50,6 +52,17 @@ def test_masks_are_the_logits_upsampled_by_torch_and_encoded_by_pycocotools(enco
         found = rle.decode(text, height, width)
         assert (abs(sampled[found != expected]) < 1e-3).all()
         assert text == coco.encode(np.asfortranarray(found, np.uint8))["counts"].decode()
+
+
+def test_the_mask_of_a_huge_photo_takes_little_memory():
+    placement = place(Canvas(64, 64), 12_000, 10_000)
+    box = np.float32([[0, 0, 12_000, 10_000]])
+    tracemalloc.start()
+    texts = on_cpu(np.ones((1, 1, 16, 16), "f4"), np.array([0]), box, np.ones((1, 1), "f4"), np.array([placement]))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 50 << 20
+    assert coco.area({"size": [10_000, 12_000], "counts": texts[0]}) == 120_000_000
 
 
 def test_long_runs_survive():

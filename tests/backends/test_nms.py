@@ -5,45 +5,49 @@ import pytest
 import torch
 import torchvision
 
-from pipeline.backends.nms import Kept, select_batch
-from pipeline.backends.request import Request
+from pipeline.backends.nms import Candidates, Survivors, cut_short, select_batch
 from pipeline.spec import Canvas, Origin, Spec, Thresholds
 
 CLASSES = 5
 
 
-def on_cpu(spec, request, candidates):
-    return select_batch(spec, request, candidates)
+def on_cpu(candidates, spec, thresholds, min_scores):
+    return select_batch(Candidates(*candidates), spec, thresholds, min_scores, spec.candidates == spec.anchors)
 
 
-def on_gpu(spec, request, candidates):
-    from pipeline.backends.tensorrt.launch import Nms, carve
+def on_gpu(candidates, spec, thresholds, min_scores):
     from pipeline.gpu.cuda import Gpu
+    from pipeline.gpu.kernels.nms import NmsKernel
+    from pipeline.gpu.memory import ArrayLayout, PackedArrays
 
-    gpu, batch = Gpu(), len(candidates[0])
+    gpu = Gpu()
+    batch = len(candidates[0])
     with gpu.current():
         stream = gpu.stream()
-        nms = Nms(gpu, stream, spec, request)
-        layouts = [(array.shape, array.dtype) for array in candidates]
-        block, arrays, addresses, size = carve(gpu, None, layouts + nms.layouts(batch))
-        for target, source in zip(arrays, candidates, strict=False):
+        kernel = NmsKernel(gpu, spec, thresholds, batch)
+        inputs = PackedArrays(gpu, [ArrayLayout(array.shape, array.dtype) for array in candidates])
+        outputs = PackedArrays(gpu, kernel.output_layouts(batch))
+        for target, source in zip(inputs.host, candidates, strict=True):
             target[...] = source
-        block.upload(stream, size)
-        nms.enqueue(stream, batch, addresses[:4], addresses[4:])
-        block.download(stream, size)
+        inputs.upload(stream)
+        kernel.load(min_scores, batch)
+        kernel.enqueue(stream, batch, inputs.pointers, outputs.pointers)
+        outputs.download(stream)
         stream.synchronize()
-        *kept, indices = (array.copy() for array in arrays[4:])
-    assert (np.take_along_axis(candidates[0], indices[..., None], axis=1) == kept[1]).all()
-    return Kept(*kept)
+        *kept, last_scores = (array.copy() for array in outputs.host)
+    exhaustive = spec.candidates == spec.anchors
+    return Survivors(*kept, cut_short(kept[0], thresholds.max_det, None if exhaustive else last_scores, min_scores))
 
 
 @pytest.fixture(params=[on_cpu, pytest.param(on_gpu, marks=pytest.mark.gpu)])
 def run(request):
-    def run(candidates, limits, wanted=None, **fields):
+    def run(candidates, limits, min_scores=None, **fields):
         count = candidates[1].shape[1]
         fields = {"anchors": count, "extras": 1, **fields}
         spec = Spec("test", ("x",) * CLASSES, Canvas(640, 640), count, origin=Origin("", ""), **fields)
-        return request.param(spec, Request(limits, np.ones(CLASSES, bool) if wanted is None else wanted), candidates)
+        if min_scores is None:
+            min_scores = np.full((1, CLASSES), limits.conf, np.float32)
+        return request.param(candidates, spec, limits, min_scores)
 
     return run
 
@@ -61,7 +65,7 @@ def scene(random, count, tied=False):
 
 
 def survivors(kept, image):
-    return kept.extras[image, : kept.counts[image, 0], 0].astype(int).tolist()
+    return kept.extras[image, : kept.counts[image], 0].astype(int).tolist()
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -71,15 +75,16 @@ def test_greedy_nms_keeps_what_torchvision_keeps(run, seed):
     limits = Thresholds(
         random.choice([0, 0.25, 0.5]), random.choice([0.25, 0.5, 0.65]), random.choice([1, 100, 3840]), seed % 5 == 0
     )
-    wanted = random.random(CLASSES) < 0.8
-    kept = run(candidates, limits, wanted)
+    min_scores = np.float32(random.choice([limits.conf, limits.conf, 0.7, np.inf], (3, CLASSES)))  # each image's own
+    kept = run(candidates, limits, min_scores)
     for image, (boxes, scores, classes, _) in enumerate(zip(*candidates, strict=True)):
-        offered, expected = np.flatnonzero((scores > np.float32(limits.conf)) & wanted[classes]), []
+        offered, expected = np.flatnonzero(scores > min_scores[image, classes]), []
         for group in [offered] if limits.agnostic else [offered[classes[offered] == c] for c in range(CLASSES)]:
             ranks = torch.from_numpy(-group.astype(np.float32))  # of equal scores, the earlier wins
             expected += group[torchvision.ops.nms(torch.from_numpy(boxes[group]), ranks, limits.iou).numpy()].tolist()
         expected = sorted(expected)[: limits.max_det]
         assert survivors(kept, image) == expected
+        assert (kept.boxes[image, : len(expected)] == boxes[expected]).all()
         assert (kept.scores[image, : len(expected)] == scores[expected]).all()
         assert (kept.classes[image, : len(expected)] == classes[expected]).all()
 
@@ -97,7 +102,7 @@ def test_rotated_nms_keeps_what_ultralytics_keeps(run, seed):
         low, high = boxes[image, :, :2], boxes[image, :, 2:]
         rotated = torch.from_numpy(np.hstack([(low + high) / 2, high - low, angles[image]]))
         expected = TorchNMS.fast_nms(rotated, torch.from_numpy(scores[image]), 0.5, iou_func=batch_probiou).numpy()
-        assert kept.scores[image, : kept.counts[image, 0]].tolist() == scores[image, expected].tolist()
+        assert kept.scores[image, : kept.counts[image]].tolist() == scores[image, expected].tolist()
 
 
 def test_an_end_to_end_head_loses_nothing_to_overlap(run):
@@ -108,8 +113,8 @@ def test_an_end_to_end_head_loses_nothing_to_overlap(run):
 
 @pytest.mark.parametrize(
     ("conf", "max_det", "anchors", "flagged"),
-    [(0, 100, 99, True), (0.9, 100, 99, False), (0, 1, 99, False), (0, 100, 50, False)],
+    [(0, 100, 99, True), (0.9, 100, 99, False), (0, 1, 50, True), (0, 100, 50, False)],
 )
-def test_a_full_list_is_flagged_only_if_it_may_have_cost_a_detection(run, conf, max_det, anchors, flagged):
+def test_a_list_is_cut_short_if_it_is_full_or_its_candidates_ran_out(run, conf, max_det, anchors, flagged):
     kept = run(scene(np.random.default_rng(0), 50), Thresholds(conf, 0.5, max_det), anchors=anchors)
-    assert (kept.scores[:, -1] < 0).tolist() == [flagged] * 3
+    assert kept.cut_short.tolist() == [flagged] * 3

@@ -14,15 +14,18 @@ pytestmark = pytest.mark.gpu
 
 
 def by_kernel(files):
-    from pipeline.backends.tensorrt.launch import ScanCheck
-    from pipeline.gpu.cuda import Gpu, Mirror
+    from pipeline.gpu.cuda import Gpu
+    from pipeline.gpu.kernels.scan import ScanKernel
+    from pipeline.gpu.memory import PinnedBuffer
 
     gpu = Gpu()
+    sizes = np.array([len(file) for file in files])
     with gpu.current():
-        block = Mirror(gpu, sum(sizes := list(map(len, files))))
-        block.host[:] = np.frombuffer(b"".join(files), np.uint8)
-        (check := ScanCheck(gpu, gpu.stream())).start(block, np.array([np.cumsum(sizes) - sizes, sizes]))
-        return list(map(bool, check.result(True)))
+        buffer = PinnedBuffer(gpu, int(sizes.sum()))
+        buffer.host[:] = np.frombuffer(b"".join(files), np.uint8)
+        kernel = ScanKernel(gpu, gpu.stream())
+        kernel.start(buffer, np.cumsum(sizes) - sizes, sizes)
+        return list(map(bool, kernel.result(True)))
 
 
 def by_libjpeg(file):

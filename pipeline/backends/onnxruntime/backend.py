@@ -1,85 +1,124 @@
 """The ONNX Runtime back end. It runs a graph up to its candidates and does the tail's work in NumPy."""
 
 import threading
-from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 import onnxruntime
 
-from pipeline.backends.base import run_by_canvas
+from pipeline.backends.base import BackendOptions, Launch, StageEnded, launches
 from pipeline.backends.finish import finish
-from pipeline.backends.inputs import fit
+from pipeline.backends.inputs import load_image
 from pipeline.backends.masks import trace_on_cpu
-from pipeline.backends.nms import select_batch
+from pipeline.backends.nms import Candidates, select_batch
 from pipeline.backends.onnxruntime.cropping import MIN_SCORE, crop_branches
-from pipeline.backends.request import Request
+from pipeline.backends.request import apply_options, users_max_det
 from pipeline.concurrency import cores
-from pipeline.errors import ImageError, PipelineError
-from pipeline.geometry import Placement, to_planes
+from pipeline.errors import ImageError, PipelineError, command
+from pipeline.geometry import to_planes
 from pipeline.graph import onnxfile
 from pipeline.graph.inference import open_session
-from pipeline.results import Detections
-from pipeline.spec import INPUT, Spec
+from pipeline.graph.onnxfile import CANDIDATE_COUNT
+from pipeline.results import BatchResult
+from pipeline.spec import INPUT, PROTOS
+
+_FIRST_CANDIDATES = 1024  # K, until an image needs more
 
 
 class OnnxBackend:
+    """A `Backend`. Unlike an engine it never runs out of candidates: it asks the graph for more."""
+
     name = "ONNX Runtime on the CPU"
     gpu = None
-    group = 1
 
-    def __init__(self, model: onnx.ModelProto, spec: Spec, request: Request, batch: int | None) -> None:
-        if batch and spec.fixed_batch and batch > spec.fixed_batch:
-            raise PipelineError(f"this model takes at most {spec.fixed_batch} images at once, not {batch}")
-        self._spec, self._request = spec, request
+    def __init__(self, path: Path, options: BackendOptions) -> None:
+        if options.decoder == "gpu":
+            raise PipelineError(f"an ONNX file runs on the CPU, decoding included. For a GPU: {command('build', path)}")
+        model, spec = onnxfile.load_detector(path)
+        if options.batch and spec.fixed_batch and options.batch > spec.fixed_batch:
+            raise PipelineError(f"this model takes at most {spec.fixed_batch} images at once, not {options.batch}")
+        self.spec = replace(spec, tail="runtime") if options.lift_thresholds else spec
+        self.thresholds = apply_options(self.spec, path, options)
+        self.batch = options.batch or spec.fixed_batch or 1
+        self.group = self.batch
+        self.workers = min(cores(), 16)  # an image for each core is faster than all cores on each image
+        self._bit_depth = options.bit_depth
+        self._users_max_det = users_max_det(spec, options)
+        self._candidate_count = _FIRST_CANDIDATES
         self._model = crop_branches(onnxfile.detach_tail(model, spec))
-        self.batch = batch or spec.fixed_batch or 1
-        # An image for each core is faster than all cores on each image, if there are images enough.
-        self.workers = min(cores(), 16)
-        self._sessions = {cores(): open_session(self._model)}
-        self._lock = threading.Lock()
+        _make_candidate_count_an_input(self._model)
+        self._sessions = {cores(): open_session(self._model)}  # by their number of threads
+        self._sessions_lock = threading.Lock()
 
-    def run(self, items: list[Any], alone: bool) -> list[Detections | ImageError]:
-        def infer(pixels: Sequence[np.ndarray], placements: Sequence[Placement]) -> list[Detections]:
-            planes = [to_planes(image, at, self._spec.canvas.pad) for image, at in zip(pixels, placements, strict=True)]
-            return self.infer(planes, placements, alone)
-
-        images, results = [], {}
-        for number, item in enumerate(items):
+    def run(
+        self, items: list[Any], min_scores: np.ndarray, alone: bool, stage_ended: StageEnded | None = None
+    ) -> BatchResult:
+        stage_ended = stage_ended or (lambda stage: None)
+        images = []
+        errors = {}
+        for index, item in enumerate(items):
             try:
-                images.append((number, *fit(item, self._spec.canvas, self._request.bit_depth)))
+                images.append((index, *load_image(item, self.spec.canvas, self._bit_depth)))
             except ImageError as error:
-                results[number] = error.with_traceback(None)
-        found = run_by_canvas(images, self.batch, infer) | results
-        return [found[number] for number in range(len(items))]
+                errors[index] = str(error)
+        stage_ended("decode")
+        parts = []
+        for launch in launches(images, self.batch):
+            planes = self._letterbox(launch)
+            stage_ended("preprocess")
+            parts.append((launch.indices, self._infer(planes, launch, launch.own_rows(min_scores), alone)))
+            stage_ended("inference")
+        return BatchResult.merge(parts, errors)
+
+    def take_gpu_array(self, array: Any, copy: bool) -> Any:
+        raise ImageError("the array is on a GPU, but an ONNX file runs on the CPU. Use an engine, or a NumPy array.")
 
     def warm_up(self) -> None:
         self._session(alone=False)
 
-    def admit(self, array: Any, copy: bool) -> Any:
-        return array  # `fit` refuses it
-
     def close(self) -> None:
         self._sessions.clear()
 
-    def infer(self, planes: list[np.ndarray], placements: Sequence[Placement], alone: bool) -> list[Detections]:
-        spec = self._spec
-        planes += planes[-1:] * ((spec.fixed_batch or 0) - len(planes))
-        outputs = self._session(alone).run(
-            None,
-            {
-                INPUT: np.stack(planes) if len(planes) > 1 else planes[0][None],
-                MIN_SCORE: np.array([self._request.thresholds.conf], np.float32),
-            },
-        )
-        trace = partial(trace_on_cpu, outputs[4]) if spec.task == "segment" else None
-        return finish(select_batch(spec, self._request, outputs), placements, spec, self._request, trace)
+    def _letterbox(self, launch: Launch) -> np.ndarray:
+        pad = self.spec.canvas.pad
+        planes = [to_planes(*image, pad) for image in zip(launch.pixels, launch.placements, strict=True)]
+        planes += planes[-1:] * ((self.spec.fixed_batch or 0) - len(planes))
+        return np.stack(planes) if len(planes) > 1 else planes[0][None]
+
+    def _infer(self, planes: np.ndarray, launch: Launch, min_scores: np.ndarray, alone: bool) -> BatchResult:
+        spec = self.spec
+        anchors = spec.anchors * planes.shape[2] * planes.shape[3] // (spec.canvas.height * spec.canvas.width)
+        while True:
+            count = min(self._candidate_count, anchors)
+            inputs = {INPUT: planes, MIN_SCORE: min_scores.min()[None], CANDIDATE_COUNT: np.array([count], np.int64)}
+            outputs = self._session(alone).run(None, inputs)
+            candidates = Candidates(*(output[: len(launch.indices)] for output in outputs))
+            survivors = select_batch(candidates, spec, self.thresholds, min_scores, exhaustive=count == anchors)
+            ran_out = survivors.cut_short & (survivors.counts < self.thresholds.max_det)
+            if not ran_out.any():
+                break
+            self._candidate_count = 4 * count  # for later images too: one crowd seldom comes alone
+        trace = None if candidates.protos is None else partial(trace_on_cpu, candidates.protos)
+        return finish(survivors, launch.placements, min_scores, spec, self._users_max_det, trace)
 
     def _session(self, alone: bool) -> onnxruntime.InferenceSession:
         threads = cores() if alone else cores() // self.workers
-        with self._lock:
+        with self._sessions_lock:
             if threads not in self._sessions:
                 self._sessions[threads] = open_session(self._model, threads)
             return self._sessions[threads]
+
+
+def _make_candidate_count_an_input(model: onnx.ModelProto) -> None:
+    """Let each run choose K."""
+    graph = model.graph
+    names = [tensor.name for tensor in graph.initializer]
+    del graph.initializer[names.index(CANDIDATE_COUNT)]
+    graph.input.append(onnx.helper.make_tensor_value_info(CANDIDATE_COUNT, onnx.TensorProto.INT64, [1]))
+    for output in graph.output:
+        if output.name != PROTOS:
+            output.type.tensor_type.shape.dim[1].dim_param = "candidates"

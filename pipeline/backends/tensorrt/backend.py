@@ -6,145 +6,196 @@ calls run side by side, each with a stager of its own, and take turns on a few r
 
 import logging
 import math
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from pipeline.backends.base import run_by_canvas
-from pipeline.backends.inputs import Fitted, fit
-from pipeline.backends.request import Request
+from pipeline.backends.base import BackendOptions, StageEnded, launches
+from pipeline.backends.inputs import HostImage, load_image
+from pipeline.backends.request import apply_options, users_max_det
 from pipeline.backends.tensorrt.engine import Engine
+from pipeline.backends.tensorrt.foreign import describe_engine
 from pipeline.backends.tensorrt.runner import Runner
 from pipeline.backends.tensorrt.staging import Stager, groups
 from pipeline.concurrency import ResourcePool, cores
-from pipeline.errors import ImageError, PipelineError
+from pipeline.errors import ImageError, PipelineError, command, option
 from pipeline.geometry import Placement, place
 from pipeline.gpu import nvjpeg, trt
 from pipeline.gpu.arrays import GpuArrays
-from pipeline.gpu.cuda import Gpu, Line
-from pipeline.images.pictures import DeviceImage
-from pipeline.results import Detections
-from pipeline.spec import INPUT, Spec
+from pipeline.gpu.cuda import Gpu, LaunchQueue
+from pipeline.images.pictures import DeviceImage, Frame
+from pipeline.models.files import EngineFile
+from pipeline.results import BatchResult
+from pipeline.spec import INPUT
 
 log = logging.getLogger("pipeline")
 
-Staged = tuple[int, DeviceImage, Placement]  # with its number in the batch
+Staged = tuple[int, DeviceImage, Placement]  # an image on the GPU, after its index in the batch
 _NOT_JPEG = (".png", ".webp", ".tif", ".tiff", ".bmp", ".avif", ".heic")
+_RUNNERS = 3  # one on the GPU, one next in the queue, and one whose results are unpacked
+_FILLS_THE_GPU = 16  # images; smaller launches gain from running side by side
 
 
 class TensorRTBackend:
+    """A `Backend`."""
+
     workers = 6
-    _RUNNERS = 3  # one on the GPU, one next in line, and one whose results are unpacked
-    _FILLING = 16  # images that fill the GPU; smaller batches gain from running side by side
 
-    def __init__(
-        self, engine: Engine, spec: Spec, request: Request, batch: int | None, loading: Future[nvjpeg.Codec | None]
-    ) -> None:
-        self.gpu, most = engine.gpu, engine.inputs[INPUT].most[0]
-        if batch and batch > most:
-            raise PipelineError(f"this engine takes at most {most} images at once. Build it with --batch {batch}.")
-        self.batch, self._canvas = batch or most, spec.canvas
-        self._fit = partial(fit, canvas=spec.canvas, bit_depth=request.bit_depth)
-        self._threads = ThreadPoolExecutor(cores(), "pipeline-decode")
-        self._arrays, self._line = GpuArrays(self.gpu), Line(self.gpu)
-        with self.gpu.current():
-            self.runners = ResourcePool(partial(Runner, engine, spec, request, self.batch), self._RUNNERS)
-            self._codec = codec = loading.result()
-            self.stagers = ResourcePool(partial(Stager, self.gpu, codec), self.workers)
-        enlargement = max(1, spec.canvas.height * spec.canvas.width / 640**2)  # a larger canvas takes no more memory
-        self.group = math.ceil((128 if codec and not codec.hardware else 32) / enlargement)
-        where = "the CPU" if not codec else "hardware" if codec.hardware else "the GPU"
-        self.name = f"TensorRT {trt.api().__version__} on {self.gpu.name}, JPEG decoding on {where}"
+    def __init__(self, file: EngineFile, gpu: Gpu, options: BackendOptions) -> None:
+        self.gpu = gpu
+        with ThreadPoolExecutor(1, "pipeline-nvjpeg") as aside:  # nvJPEG takes longer to start than an engine to load
+            starting_codec = aside.submit(_open_codec, gpu, options.decoder)
+            engine = Engine(file, gpu)
+            self.spec = describe_engine(engine)
+            self.thresholds = apply_options(self.spec, file.path, options)
+            self.batch = _batch_size(engine, options.batch)
+            limit = users_max_det(self.spec, options)
+            new_runner = partial(Runner, engine, self.spec, self.thresholds, limit, self.batch)
+            with gpu.current():
+                self._runners = ResourcePool(new_runner, _RUNNERS)
+            self._codec = starting_codec.result()
+        self._stagers = ResourcePool(partial(Stager, gpu, self._codec), self.workers)
+        self._load_image = partial(load_image, canvas=self.spec.canvas, bit_depth=options.bit_depth)
+        self._cpu_decoders = ThreadPoolExecutor(cores(), "pipeline-decode")
+        self._gpu_arrays = GpuArrays(gpu)
+        self._launch_queue = LaunchQueue(gpu)
+        self.group = self._group_size()
+        decoder = "the CPU"
+        if self._codec:
+            decoder = "hardware" if self._codec.hardware else "the GPU"
+        self.name = f"TensorRT {trt.api().__version__} on {gpu.name}, JPEG decoding on {decoder}"
 
-    def run(self, items: list[Any], alone: bool) -> list[Detections | ImageError]:
-        def infer(images: tuple[DeviceImage, ...], placements: tuple[Placement, ...]) -> list[Detections]:
-            with self.runners.lend() as runner:
-                stager.hand_over(runner.stream)
-                return runner.run(images, placements, alone, self._line if len(images) >= self._FILLING else None)
+    def _group_size(self) -> int:
+        canvas = self.spec.canvas
+        files = 128 if self._codec and not self._codec.hardware else 32  # what nvJPEG decodes fastest
+        enlargement = max(1, canvas.height * canvas.width / 640**2)  # a larger canvas must take no more memory
+        # With several canvases, a larger group lets each of them fill a batch.
+        step = 8 * self.batch if canvas.smaller and self.batch > 1 else self.batch
+        return step * math.ceil(files / enlargement / step)
 
-        results: dict[int, Detections | ImageError] = {}
-        with self.gpu.current(), self.stagers.lend() as stager:
-            for ready in self.stage(stager, items, alone, results):
-                results.update(run_by_canvas(ready, self.batch, infer))
-        return [results[number] for number in range(len(items))]
+    def run(
+        self, items: list[Any], min_scores: np.ndarray, alone: bool, stage_ended: StageEnded | None = None
+    ) -> BatchResult:
+        parts = []
+        errors: dict[int, str] = {}
+        with self.gpu.current(), self._stagers.lend() as stager:
+            for staged in self._stage(stager, items, alone, errors):
+                if stage_ended:
+                    stage_ended("decode")
+                for launch in launches(staged, self.batch):
+                    launch_queue = self._launch_queue if len(launch.indices) >= _FILLS_THE_GPU else None
+                    with self._runners.lend() as runner:
+                        stager.hand_over(runner.stream)
+                        result = runner.run(launch, launch.own_rows(min_scores), alone, launch_queue, stage_ended)
+                    parts.append((launch.indices, result))
+                    if stage_ended:
+                        stage_ended("inference")
+        return BatchResult.merge(parts, errors)
 
-    def stage(self, stager: Stager, items: list[Any], alone: bool, errors: dict[int, Any]) -> Iterator[list[Staged]]:
+    def decode_only(self, items: list[Any]) -> int:
+        """Do the first stage of `run` and drop the pixels, to time it. Returns how many items were decoded."""
+        with self.gpu.current(), self._stagers.lend() as stager:
+            return sum(map(len, self._stage(stager, items, False, {})))
+
+    def _stage(self, stager: Stager, items: list[Any], alone: bool, errors: dict[int, str]) -> Iterator[list[Staged]]:
         """The items on the GPU, in as few groups as memory allows. Each group lasts until the next is asked for."""
-        on_host: dict[int, Any] = {}  # futures, and items that are not worth one
-        ready: list[Staged] = []
-        waiting: list[tuple[int, str | bytes]] = []
+        canvas = self.spec.canvas
+        staged: list[Staged] = []
+        files: list[tuple[int, str | bytes]] = []
+        on_cpu: dict[int, Callable[[], HostImage]] = {}
 
-        def to_cpu(number: int) -> None:
-            """It also finds out why a file cannot be used."""
-            quick = len(items) == 1 or isinstance(items[number], Fitted | np.ndarray)
-            on_host[number] = items[number] if quick else self._threads.submit(self._fit, items[number])
-
-        for number, item in enumerate(items):
-            if isinstance(item, DeviceImage):
-                ready.append((number, item, place(self._canvas, *item.upright_size)))
-            elif self._codec and _may_be_jpeg(item):
-                waiting.append((number, item))
+        def decode_on_cpu(index: int) -> None:
+            """That also finds out why a file cannot be used."""
+            item = items[index]
+            if len(items) == 1 or isinstance(item, HostImage | np.ndarray):
+                on_cpu[index] = partial(self._load_image, item)  # not worth another thread
             else:
-                to_cpu(number)
-        occupied = False  # the stager's memory, by images in `ready`
-        while waiting:
-            jpegs, others = stager.load(waiting)
-            del waiting[: len(jpegs) + len(others)]
-            for number in others:
-                to_cpu(number)
-            for group in groups(jpegs):
-                if occupied:
-                    yield ready
-                    ready = []
-                occupied = True
-                for jpeg, image in zip(group, stager.decode(group, alone), strict=True):
-                    if image:
-                        ready.append((jpeg.number, image, place(self._canvas, *image.upright_size)))
-                    else:
-                        to_cpu(jpeg.number)
+                on_cpu[index] = self._cpu_decoders.submit(self._load_image, item).result
 
-        fitted = {}
-        for number, item in on_host.items():
+        for index, item in enumerate(items):
+            if self._codec and _may_be_jpeg(item):
+                files.append((index, item))
+            elif isinstance(item, DeviceImage):
+                staged.append((index, item, place(canvas, *item.upright_size)))
+            elif isinstance(item, Frame) and isinstance(item.pixels, DeviceImage):
+                staged.append((index, item.pixels, place(canvas, *item.pixels.upright_size, item.pixel_aspect)))
+            else:
+                decode_on_cpu(index)
+
+        holds_jpegs = False  # whether `staged` lies in the memory that the stager's next `decode` would overwrite
+        while files:
+            jpegs, others = stager.load(files)
+            del files[: len(jpegs) + len(others)]
+            for index in others:
+                decode_on_cpu(index)
+            for group in groups(jpegs):
+                if holds_jpegs:
+                    yield staged
+                    staged = []
+                holds_jpegs = True
+                for jpeg, image in zip(group, stager.decode(group, alone), strict=True):
+                    if image is None:
+                        decode_on_cpu(jpeg.item)
+                    else:
+                        staged.append((jpeg.item, image, place(canvas, *image.upright_size)))
+
+        decoded = {}
+        for index, wait_for_image in on_cpu.items():
             try:
-                fitted[number] = item.result() if isinstance(item, Future) else self._fit(item)
+                decoded[index] = wait_for_image()
             except ImageError as error:
-                errors[number] = ImageError(str(error))  # without its traceback, which holds the batch
-        if fitted:
-            images = stager.upload([pixels for pixels, _ in fitted.values()])
-            ready += [(number, image, at) for (number, (_, at)), image in zip(fitted.items(), images, strict=True)]
-        yield ready
+                errors[index] = str(error)
+        if decoded:
+            uploaded = stager.upload([host_image.pixels for host_image in decoded.values()])
+            placements = [host_image.placement for host_image in decoded.values()]
+            staged += zip(decoded, uploaded, placements, strict=True)
+        yield staged
+
+    def take_gpu_array(self, array: Any, copy: bool) -> DeviceImage:
+        return self._gpu_arrays.as_image(array, copy)
 
     def warm_up(self) -> None:
         with self.gpu.current():
-            for runner in self.runners.fill():
-                runner.warm_up()
-            for stager in self.stagers.fill():
-                stager.warm_up(max(self.batch, self.group), self._canvas)
-
-    def admit(self, array: Any, copy: bool) -> DeviceImage:
-        return self._arrays.admit(array, copy)
+            for runner in self._runners.fill():
+                runner.warm_up(self.batch)
+            for stager in self._stagers.fill():
+                stager.warm_up(min(self.group, 128), self.spec.canvas)
 
     def close(self) -> None:
-        self._threads.shutdown()
+        self._cpu_decoders.shutdown()
+
+
+def _batch_size(engine: Engine, asked: int | None) -> int:
+    most = engine.inputs[INPUT].most[0]
+    if asked and asked > most:
+        raise PipelineError(
+            f"this engine takes at most {most} images at once. For more: {command('build', '--batch', asked)}"
+        )
+    return asked or most
 
 
 def _may_be_jpeg(item: Any) -> bool:
-    """Other formats are read on the threads that decode them."""
-    return not item[-5:].lower().endswith(_NOT_JPEG) if isinstance(item, str) else isinstance(item, bytes)
+    """Files that are named as other formats are read on the threads that decode them."""
+    if isinstance(item, str):
+        return not item[-5:].lower().endswith(_NOT_JPEG)
+    return isinstance(item, bytes)
 
 
-def open_codec(gpu: Gpu, decoder: str) -> nvjpeg.Codec | None:
+def _open_codec(gpu: Gpu, decoder: str) -> nvjpeg.Codec | None:
+    """nvJPEG on the best of its back ends that `decoder` allows, or None to decode on the CPU."""
     backends = {"cpu": (), "auto": (nvjpeg.HARDWARE,), "gpu": (nvjpeg.HARDWARE, nvjpeg.CUDA)}[decoder]
     try:
-        codec = next((c for backend in backends if (c := nvjpeg.Codec(gpu, backend)).available), None)
+        for backend in backends:
+            codec = nvjpeg.Codec(gpu, backend)
+            if codec.available:
+                return codec
     except PipelineError as error:
         if decoder == "gpu":
             raise
         log.warning("warning: decoding JPEGs on the CPU: %s", error)
-        return None
-    if decoder == "gpu" and not codec:
-        raise PipelineError("nvJPEG does not start on this GPU. Use --decoder cpu.")
-    return codec
+    if decoder == "gpu":
+        raise PipelineError(f"nvJPEG does not start on this GPU. Use {option('decoder', 'cpu')}.")
+    return None

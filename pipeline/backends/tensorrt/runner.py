@@ -1,130 +1,215 @@
-"""One lane through the GPU: letterbox, engine, NMS and the copy back, replayed as one CUDA graph."""
+"""A batch's way through the GPU: letterbox, engine, NMS and the copy back, replayed as one CUDA graph."""
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+import threading
+from collections import Counter
+from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
 from pipeline import spec as specs
+from pipeline.backends.base import Launch, StageEnded
 from pipeline.backends.finish import finish
-from pipeline.backends.nms import Kept, select_batch
-from pipeline.backends.request import Request
-from pipeline.backends.tensorrt import foreign
-from pipeline.backends.tensorrt.engine import Context, Engine, Shape
-from pipeline.backends.tensorrt.launch import Letterbox, MaskTracer, Nms, carve
-from pipeline.errors import PipelineError
-from pipeline.geometry import Placement
-from pipeline.gpu.cuda import Line, Mirror
-from pipeline.images.pictures import DeviceImage
-from pipeline.results import Detections
-from pipeline.spec import Spec
+from pipeline.backends.nms import Survivors, cut_short, select_batch
+from pipeline.backends.tensorrt.engine import Context, Engine, Shape, Workspace
+from pipeline.backends.tensorrt.foreign import ultralytics_candidates
+from pipeline.gpu.cuda import LaunchQueue
+from pipeline.gpu.kernels.letterbox import LetterboxKernel
+from pipeline.gpu.kernels.masks import MaskKernel
+from pipeline.gpu.kernels.nms import NmsKernel
+from pipeline.gpu.memory import ArrayLayout, Buffer, PackedArrays
+from pipeline.gpu.neighbours import may_capture_graph
+from pipeline.results import BatchResult
+from pipeline.spec import Spec, Thresholds
 
 log = logging.getLogger("pipeline")
-_RUNS_BEFORE_CAPTURE = 4  # TensorRT must see a shape first, and a graph pays only for a shape that stays
+_RUNS_BEFORE_KEEPING = 3  # a context and a CUDA graph of its own pay only for a shape that comes again
+_setting_up = threading.Lock()  # making a context while another thread captures a graph can spoil both
+
+
+def padded_batch(count: int, least: int, most: int) -> int:
+    """The batch size at which `count` images run. A few blank canvases cost less than a graph for every size."""
+    if count <= 8:
+        size = 1 << (count - 1).bit_length()
+    else:
+        step = max(8, most // 8)
+        size = math.ceil(count / step) * step
+    return min(max(size, least), most)
+
+
+class _ShapedContext:
+    """An execution context that is set up for one input shape.
+
+    A CUDA graph holds only while its context keeps that shape, so each shape with a graph has a context of its own.
+    """
+
+    def __init__(self, context: Context, shape: Shape, outputs: PackedArrays) -> None:
+        self.context = context
+        self.shape = shape
+        self.outputs = outputs
+        self.has_run = False
+        self.replay: Callable[[], None] | None = None
 
 
 class Runner:
-    """For one thread at a time, with the GPU's CUDA context current."""
+    """Runs one batch at a time. For one thread at a time, with the GPU's CUDA context current."""
 
-    def __init__(self, engine: Engine, spec: Spec, request: Request, batch: int) -> None:
-        self._engine, self._spec, self._request = engine, spec, request
-        gpu, self._port = engine.gpu, engine.inputs[specs.INPUT]
-        self.stream, self.context = gpu.stream(), Context(engine)
-        batch = max(batch, self._port.least[0])
-        self.letterbox = Letterbox(gpu, batch)
-        self._nms = Nms(gpu, self.stream, spec, request) if specs.BOXES in engine.outputs else None
-        self._tracer = MaskTracer(gpu) if spec.task == "segment" else None
-        self._block: Mirror | None = None
-        self.shape: Shape = ()
-        self._runs = 0  # with this shape
-        self._replay: Callable[[], None] | None = None
+    def __init__(
+        self, engine: Engine, spec: Spec, thresholds: Thresholds, users_max_det: int | None, batch: int
+    ) -> None:
+        gpu = engine.gpu
+        self.stream = gpu.stream()
+        self._engine = engine
+        self._spec = spec
+        self._thresholds = thresholds
+        self._users_max_det = users_max_det
+        self._input = engine.inputs[specs.INPUT]
+        self._batch = max(batch, self._input.least[0])
+        self._letterbox = LetterboxKernel(gpu, self._batch)
+        self._nms = NmsKernel(gpu, spec, thresholds, self._batch) if specs.BOXES in engine.outputs else None
+        self._masks = MaskKernel(gpu) if spec.task == "segment" else None
         self._capturable = spec.tail != "onnx"  # NonMaxSuppression has shapes that depend on the data
+        self._workspace = Workspace(engine)
+        self._runs: Counter[Shape] = Counter()
+        self._kept: dict[Shape, _ShapedContext] = {}
 
-        largest = (batch, 3, spec.canvas.height, spec.canvas.width)
-        self.context.reshape(specs.INPUT, largest)
-        ports = {specs.INPUT: self._port, **(engine.outputs if self._nms else {})}
+        # All contexts share these buffers, which are made for the largest shape.
+        context = self._new_context()
+        largest = (self._batch, 3, spec.canvas.height, spec.canvas.width)
+        context.reshape(specs.INPUT, largest)
+        stay_on_gpu = {specs.INPUT: self._input, **(engine.outputs if self._nms else {})}
         self._buffers = {
-            name: gpu.allocate(math.prod(self.context.shape(name)) * port.dtype.itemsize)
-            for name, port in ports.items()
+            name: Buffer(gpu, math.prod(context.shape(name)) * port.dtype.itemsize)
+            for name, port in stay_on_gpu.items()
         }
-        for name, buffer in self._buffers.items():
-            self.context.bind(name, buffer.pointer)
-        self._reshape(largest)
+        self._output_memory: PackedArrays | None = None
+        self._spare: _ShapedContext | None = self._set_up(context, largest)  # takes the shapes that are not kept
 
     def run(
-        self, images: Sequence[DeviceImage], placements: Sequence[Placement], spin: bool, line: Line | None
-    ) -> list[Detections]:
-        """Batches that run side by side end together and then leave the GPU idle, which `line` prevents."""
-        self.load(images, placements)
+        self,
+        launch: Launch,
+        min_scores: np.ndarray,
+        spin: bool,
+        launch_queue: LaunchQueue | None = None,
+        stage_ended: StageEnded | None = None,
+    ) -> BatchResult:
+        """Detect in images that are on the GPU. With a `launch_queue`, start when the batches before have ended."""
+        count = len(launch.placements)
+        first = launch.placements[0]
+        shaped = self._context_for(count, first.canvas_height, first.canvas_width)
+        self._letterbox.load(launch.pixels, launch.placements)
+        if self._nms:
+            self._nms.load(min_scores, count)
         try:
-            if line:
-                line.join(self.stream, self.launch)
+            if stage_ended:
+                self._enqueue_letterbox(shaped)
+                self.stream.synchronize()
+                stage_ended("preprocess")
+                self._enqueue_inference(shaped)
+            elif launch_queue:
+                launch_queue.append(self.stream, self._starter(shaped))
             else:
-                self.launch()
+                self._starter(shaped)()
         finally:
             self.stream.synchronize(spin)
-        return self.unpack(placements)
+        shaped.has_run = True
 
-    def warm_up(self) -> None:
-        """Run blank canvases until the CUDA graph is there."""
-        self.letterbox.load([], [])
-        for _ in range(_RUNS_BEFORE_CAPTURE + 1):
-            self.launch()
+        trace = None
+        if self._masks:
+            trace = partial(self._masks.trace, self._buffers[specs.PROTOS].pointer, shaped.context.shape(specs.PROTOS))
+        survivors = self._survivors([array[:count] for array in shaped.outputs.host], min_scores)
+        return finish(survivors, launch.placements, min_scores, self._spec, self._users_max_det, trace)
+
+    def warm_up(self, count: int) -> None:
+        """Run `count` blank canvases until they have their context and CUDA graph."""
+        self._letterbox.load([], [])
+        for _ in range(_RUNS_BEFORE_KEEPING + 1):
+            shaped = self._context_for(count, self._spec.canvas.height, self._spec.canvas.width)
+            self._starter(shaped)()
             self.stream.synchronize()
+            shaped.has_run = True
 
-    def load(self, images: Sequence[DeviceImage], placements: Sequence[Placement]) -> None:
-        count, canvas = len(images), (placements[0].canvas_height, placements[0].canvas_width)
-        # A few blank canvases cost less than a new shape and a new graph.
-        if canvas != self.shape[2:] or not 0.8 * self.shape[0] < count <= self.shape[0]:
-            self._reshape((max(count, self._port.least[0]), 3, *canvas))
-        self.letterbox.load(images, placements)
-
-    def unpack(self, placements: Sequence[Placement]) -> list[Detections]:
-        spec, request, trace = self._spec, self._request, None
-        if len(self._host) == 1:
-            kept = select_batch(spec, request, foreign.candidates(spec, self._host[0][: len(placements)]))
+    def _context_for(self, count: int, height: int, width: int) -> _ShapedContext:
+        shape = (padded_batch(count, self._input.least[0], self._batch), 3, height, width)
+        if shape in self._kept:
+            return self._kept[shape]
+        shaped = self._spare
+        self._spare = None
+        if shaped is None:
+            shaped = self._set_up(self._new_context(), shape)
+        elif shaped.shape != shape:
+            shaped = self._set_up(shaped.context, shape)
+        self._runs[shape] += 1
+        if self._runs[shape] >= _RUNS_BEFORE_KEEPING:
+            self._kept[shape] = shaped
         else:
-            kept = Kept(*self._host[:5])
-        if self._tracer:
-            trace = partial(self._tracer.trace, self._buffers[specs.PROTOS].pointer, self.context.shape(specs.PROTOS))
-        return finish(kept, placements, spec, request, trace)
+            self._spare = shaped
+        return shaped
 
-    def launch(self) -> None:
-        """Enqueue the loaded images."""
-        if self._runs >= _RUNS_BEFORE_CAPTURE and self._capturable and not self._replay:
-            try:
-                self._replay = self.stream.capture(self._enqueue)
-            except PipelineError as error:
-                log.info("This engine runs without a CUDA graph: %s", error)
-                self._capturable = False
-        (self._replay or self._enqueue)()
-        self._runs += 1
+    def _new_context(self) -> Context:
+        with _setting_up:
+            return Context(self._engine, self._workspace)
 
-    def enqueue_letterbox(self) -> None:
-        half = self._port.dtype.itemsize == 2
-        self.letterbox.enqueue(self.stream, self._buffers[specs.INPUT].pointer, self.shape, self._spec.canvas.pad, half)
+    def _set_up(self, context: Context, shape: Shape) -> _ShapedContext:
+        context.reshape(specs.INPUT, shape)
+        for name, buffer in self._buffers.items():
+            context.bind(name, buffer.pointer)
+        ports = self._engine.outputs
+        if self._nms:
+            outputs = PackedArrays(self._engine.gpu, self._nms.output_layouts(shape[0]), reuse=self._output_memory)
+        else:
+            names = specs.DETECTIONS if len(ports) > 1 else tuple(ports)
+            layouts = [ArrayLayout(context.shape(name), ports[name].dtype) for name in names]
+            outputs = PackedArrays(self._engine.gpu, layouts, reuse=self._output_memory)
+            for name, pointer in zip(names, outputs.pointers, strict=True):
+                context.bind(name, pointer)
+        self._output_memory = outputs
+        return _ShapedContext(context, shape, outputs)
 
-    def enqueue_inference(self) -> None:
-        self.context.enqueue(self.stream)
+    def _starter(self, shaped: _ShapedContext) -> Callable[[], None]:
+        """A function that enqueues the loaded images: the shape's CUDA graph, if it has one or can get one now."""
+        if shaped.replay:
+            return shaped.replay
+        enqueue = partial(self._enqueue, shaped)
+        if self._capturable and shaped.has_run and shaped.shape in self._kept:
+            with _setting_up:
+                if may_capture_graph():
+                    shaped.replay = self.stream.capture(enqueue)
+                    self._capturable = shaped.replay is not None
+            if not self._capturable:
+                log.info("This engine runs without a CUDA graph")
+        return shaped.replay or enqueue
+
+    def _enqueue(self, shaped: _ShapedContext) -> None:
+        self._enqueue_letterbox(shaped)
+        self._enqueue_inference(shaped)
+
+    def _enqueue_letterbox(self, shaped: _ShapedContext) -> None:
+        target = self._buffers[specs.INPUT].pointer
+        half = self._input.dtype == np.float16
+        self._letterbox.enqueue(self.stream, target, shaped.shape, self._spec.canvas.pad, half)
+
+    def _enqueue_inference(self, shaped: _ShapedContext) -> None:
+        shaped.context.enqueue(self.stream)
         if self._nms:
             candidates = [self._buffers[name].pointer for name in self._spec.boundary]
-            self._nms.enqueue(self.stream, self.shape[0], candidates, self._addresses)
-        assert self._block
-        self._block.download(self.stream, self._size)
+            self._nms.enqueue(self.stream, shaped.shape[0], candidates, shaped.outputs.pointers)
+        shaped.outputs.download(self.stream)
 
-    def _enqueue(self) -> None:
-        self.enqueue_letterbox()
-        self.enqueue_inference()
-
-    def _reshape(self, shape: Shape) -> None:
-        if shape == self.shape:
-            return
-        self.shape, self._runs, self._replay = shape, 0, None
-        self.context.reshape(specs.INPUT, shape)
-        outputs = self._engine.outputs
-        names = () if self._nms else specs.DETECTIONS if len(outputs) > 1 else tuple(outputs)
-        layouts = [(self.context.shape(name), outputs[name].dtype) for name in names]
-        wanted = self._nms.layouts(shape[0]) if self._nms else layouts
-        self._block, self._host, self._addresses, self._size = carve(self._engine.gpu, self._block, wanted)
-        for name, address in zip(names, self._addresses, strict=False):
-            self.context.bind(name, address)
+    def _survivors(self, outputs: list[np.ndarray], min_scores: np.ndarray) -> Survivors:
+        """Read what came back: from our NMS kernel, from an Ultralytics engine, or from an engine's own tail."""
+        spec = self._spec
+        if self._nms:
+            counts, boxes, scores, classes, extras, last_scores = outputs
+            exhaustive = spec.candidates >= spec.anchors
+            short = cut_short(counts, self._thresholds.max_det, None if exhaustive else last_scores, min_scores)
+            return Survivors(counts, boxes, scores, classes, extras, short)
+        if len(outputs) == 1:
+            candidates = ultralytics_candidates(spec, outputs[0])
+            return select_batch(candidates, spec, self._thresholds, min_scores, exhaustive=not spec.end_to_end)
+        counts, boxes, scores, classes = outputs
+        counts = counts.reshape(-1)
+        short = (counts >= scores.shape[1]) | (scores[:, -1] == specs.RAN_OUT)
+        return Survivors(counts, boxes, scores, classes, None, short)

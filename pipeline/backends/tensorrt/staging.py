@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.backends.tensorrt.launch import ScanCheck
-from pipeline.gpu.cuda import Buffer, Gpu, Mirror, Stream, grown
+from pipeline.gpu.cuda import Gpu, Stream
+from pipeline.gpu.kernels.scan import ScanKernel
+from pipeline.gpu.memory import Buffer, PinnedBuffer, at_least
 from pipeline.gpu.nvjpeg import BatchDecoder, Codec
 from pipeline.images import bulk
 from pipeline.images.jpeg import JpegHeader, gpu_header
@@ -16,14 +17,15 @@ from pipeline.images.pictures import DeviceImage
 from pipeline.spec import Canvas
 
 # What a stager holds at a time, of files and of their pixels. A JPEG that is larger on its own is decoded on the CPU.
-FILE_BYTES, PIXEL_BYTES = 64 << 20, 256 << 20
+FILE_BYTES = 64 << 20
+PIXEL_BYTES = 256 << 20
 _OPENCV_ROW = (1 << 31) - 1  # bytes
 
 
 class Jpeg(NamedTuple):
     """A file in a stager's pinned memory."""
 
-    number: int  # in its batch
+    item: int  # its index in the batch
     start: int
     size: int
     header: JpegHeader
@@ -32,12 +34,14 @@ class Jpeg(NamedTuple):
 
 
 def groups(jpegs: Iterable[Jpeg]) -> Iterator[list[Jpeg]]:
-    """Runs that a stager can decode at once."""
-    group, used = list[Jpeg](), 0
+    """Split JPEGs into runs whose pixels a stager can hold at once."""
+    group: list[Jpeg] = []
+    used = 0
     for jpeg in jpegs:
         if used + jpeg.decoded_size > PIXEL_BYTES:
             yield group
-            group, used = [], 0
+            group = []
+            used = 0
         group.append(jpeg)
         used += jpeg.decoded_size
     if group:
@@ -55,73 +59,89 @@ class Stager:
     """For one thread at a time, with the GPU's CUDA context current. Results last until the same method's next call."""
 
     def __init__(self, gpu: Gpu, codec: Codec | None) -> None:
-        self._gpu, self._codec, self._stream = gpu, codec, gpu.stream(urgent=True)
-        self._jpeg_tools: tuple[BatchDecoder, ScanCheck] | None = None
-        self._files: Mirror | None = None  # pinned, or nvJPEG would copy each file once more, and wait for that
+        self._gpu = gpu
+        self._codec = codec
+        self._stream = gpu.stream(urgent=True)
+        self._decoder: BatchDecoder | None = None
+        self._scan: ScanKernel | None = None
+        self._files: PinnedBuffer | None = None  # pinned, or nvJPEG would copy each file once more, and wait for that
         self._decoded: Buffer | None = None
-        self._uploaded: Mirror | None = None
+        self._uploaded: PinnedBuffer | None = None
         self._uploading = False
 
-    def warm_up(self, batch: int, canvas: Canvas) -> None:
-        """Decode a batch of noisy JPEGs, so that every buffer is there, and large enough for most photos."""
+    def warm_up(self, count: int, canvas: Canvas) -> None:
+        """Decode `count` noisy JPEGs, so that every buffer is there, and large enough for most photos."""
         if self._codec:
-            for group in groups(self.load([(0, _noise(canvas.height, canvas.width))] * batch)[0]):
-                self.decode(group, True)
+            jpegs, _ = self.load([(0, _noise(canvas.height, canvas.width))] * count)
+            for group in groups(jpegs):
+                self.decode(group, spin=True)
 
     def load(self, items: Sequence[tuple[int, str | bytes]]) -> tuple[list[Jpeg], list[int]]:
-        """Take in the first numbered paths or encoded images, as many as there is room for.
+        """Read the first of these paths or encoded images, each with its index, as many as there is room for.
 
-        Returns those that are JPEGs for nvJPEG, and the numbers of the others.
+        Returns those that are JPEGs for nvJPEG, and the indices of the others.
         """
-        numbers, jobs, others, end = [], [], [], 0
-        for (number, item), size in zip(items, bulk.sizes(item for _, item in items), strict=True):
+        indices = []
+        reads = []
+        others = []
+        end = 0
+        for (index, file), size in zip(items, bulk.sizes(file for _, file in items), strict=True):
             if not 0 < size <= FILE_BYTES:
-                others.append(number)
+                others.append(index)
             elif end + size <= FILE_BYTES:
-                numbers.append(number)
-                jobs.append((item, end, size))
+                indices.append(index)
+                reads.append((file, end, size))
                 end += size
             else:
                 break
-        files = self._files = grown(self._gpu, self._files, end + 1, Mirror)
-        view, jpegs = files.host.data.cast("B"), []
-        for number, (_, start, size), whole in zip(numbers, jobs, bulk.gather(files.host, jobs), strict=True):
-            header = gpu_header(view[start : start + size]) if whole else None
-            if header and (pitch := (3 * header.width + 255) & ~255) * header.height <= PIXEL_BYTES:
-                jpegs.append(Jpeg(number, start, size, header, pitch, pitch * header.height))
-            else:
-                others.append(number)
+        self._files = at_least(self._gpu, self._files, end + 1, PinnedBuffer)
+        were_read = bulk.gather(self._files.host, reads)
+
+        memory = self._files.host.data.cast("B")
+        jpegs = []
+        for index, (_, start, size), was_read in zip(indices, reads, were_read, strict=True):
+            header = gpu_header(memory[start : start + size]) if was_read else None
+            if header is not None:
+                pitch = (3 * header.width + 255) // 256 * 256
+                if pitch * header.height <= PIXEL_BYTES:
+                    jpegs.append(Jpeg(index, start, size, header, pitch, pitch * header.height))
+                    continue
+            others.append(index)
         return jpegs, others
 
     def decode(self, jpegs: Sequence[Jpeg], spin: bool) -> list[DeviceImage | None]:
-        """None stands for a file that may be damaged, and for all of a batch that nvJPEG turns down."""
+        """Decode loaded JPEGs. None stands for a file that may be damaged, and for all if nvJPEG turns them down."""
         assert self._codec and self._files
-        _, starts, sizes, headers, pitches, decoded_sizes = zip(*jpegs, strict=True)
-        *offsets, size = accumulate(decoded_sizes, initial=0)
-        self._decoded = memory = grown(self._gpu, self._decoded, size, Buffer)
-        pointers, spans = [memory.pointer + offset for offset in offsets], np.array([starts, sizes], np.int64)
-        self._jpeg_tools = self._jpeg_tools or (BatchDecoder(self._codec), ScanCheck(self._gpu, self._stream))
-        decoder, check = self._jpeg_tools
-        check.start(self._files, spans)
-        taken = decoder.decode(spans[0] + self._files.address, spans[1], pointers, pitches, spin)
-        sound = check.result(spin)
-        if not taken:
-            self._jpeg_tools = None
-        return [
-            DeviceImage(pointer, header.width, header.height, pitch, 3, 1, header.orientation)
-            if taken and whole
-            else None
-            for pointer, pitch, header, whole in zip(pointers, pitches, headers, sound, strict=True)
-        ]
+        *offsets, size = accumulate((jpeg.decoded_size for jpeg in jpegs), initial=0)
+        self._decoded = at_least(self._gpu, self._decoded, size, Buffer)
+        pointers = [self._decoded.pointer + offset for offset in offsets]
+        starts = np.array([jpeg.start for jpeg in jpegs], np.int64)
+        sizes = np.array([jpeg.size for jpeg in jpegs], np.int64)
+        self._decoder = self._decoder or BatchDecoder(self._codec)
+        self._scan = self._scan or ScanKernel(self._gpu, self._stream)
+
+        self._scan.start(self._files, starts, sizes)
+        pitches = [jpeg.pitch for jpeg in jpegs]
+        accepted = self._decoder.decode(starts + self._files.host_pointer, sizes, pointers, pitches, spin)
+        are_whole = self._scan.result(spin)
+        if not accepted:
+            self._decoder = None
+            return [None] * len(jpegs)
+        images: list[DeviceImage | None] = []
+        for jpeg, pointer, is_whole in zip(jpegs, pointers, are_whole, strict=True):
+            header = jpeg.header
+            image = DeviceImage(pointer, header.width, header.height, jpeg.pitch, 3, 1, header.orientation)
+            images.append(image if is_whole else None)
+        return images
 
     def upload(self, arrays: Sequence[np.ndarray]) -> list[DeviceImage]:
         """Start to copy HWC BGR arrays, which must last until they are used. `hand_over` has to follow."""
         starts = list(accumulate((array.size for array in arrays), initial=0))
-        self._uploaded = memory = grown(self._gpu, self._uploaded, starts[-1], Mirror)
+        memory = self._uploaded = at_least(self._gpu, self._uploaded, starts[-1], PinnedBuffer)
         if len(arrays) == 1 and arrays[0].flags.c_contiguous:
             memory.fill(self._stream, arrays[0])  # the driver overlaps its own copy to pinned memory with the transfer
         else:
-            import cv2  # it copies many arrays in one call, without the interpreter's lock
+            import cv2  # it copies many arrays in one call, without the GIL
 
             step = max(1, _OPENCV_ROW // max(array.size for array in arrays))
             for first in range(0, len(arrays), step):
@@ -129,10 +149,12 @@ class Stager:
                 cv2.hconcat(rows, memory.host[None, starts[first] : starts[first + len(rows)]])
             memory.upload(self._stream, starts[-1])
         self._uploading = True
-        return [
-            DeviceImage(memory.pointer + start + 2, width, height, 3 * width, 3, -1)
-            for (height, width, _), start in zip((array.shape for array in arrays), starts, strict=False)
-        ]
+        images = []
+        for array, start in zip(arrays, starts, strict=False):
+            height, width, _ = array.shape
+            red = memory.pointer + start + 2
+            images.append(DeviceImage(red, width, height, 3 * width, pixel_stride=3, channel_stride=-1))
+        return images
 
     def hand_over(self, stream: Stream) -> None:
         """Make `stream` wait for the last upload."""

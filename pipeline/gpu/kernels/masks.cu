@@ -1,4 +1,4 @@
-// Traces masks for the positions at which they change, as masks.py describes. One thread per column of a window.
+// Traces masks for the positions at which they change, as backends/masks.py describes. One thread per column of a window.
 // Without `edges` it writes each column's number of edges to `slots`; with them, `slots` says where to put each column's.
 // Grid: (columns of the widest window / block size, masks).
 
@@ -37,7 +37,8 @@ extern "C" __global__ void masks(
         const float v = position(y, window.step_y, window.start_y, height);
         if (int(v) != row) {
             above = int(v) == row + 1 ? below : logit(int(v));
-            row = int(v), below = logit(row + 1);
+            row = int(v);
+            below = logit(row + 1);
         }
         const bool inside = y < window.bottom && above + (below - above) * (v - row) > 0;
         if (inside == (count & 1)) continue;

@@ -1,4 +1,4 @@
-// Exact NMS on candidates that come best first, by the rules of nms.py. One block per image.
+// Exact NMS on candidates that come best first, by the rules of backends/nms.py. One block per image.
 
 constexpr int MAX_CANDIDATES = 3840;
 enum Mode { NONE, UPRIGHT, ROTATED };
@@ -27,29 +27,40 @@ __device__ float probabilistic_iou(Gaussian a, Gaussian b) {
     return 1 - sqrtf(unlike < 0 ? 0 : unlike);  // not fmaxf, which would turn the NaN of an empty box into a match
 }
 
+// `min_scores` has the score to exceed for each image and class: infinity for a class that is not wanted.
+// Only the first `counts` rows of an image's outputs are written.
 extern "C" __global__ void __launch_bounds__(1024) nms(
     const float4* __restrict__ boxes, const float* __restrict__ scores, const int* __restrict__ classes,
-    const float* __restrict__ extras, int candidates, int columns, int partial,
-    const unsigned char* __restrict__ wanted, float conf, float threshold, int max_det, int agnostic, int mode,
-    int* counts, float4* kept_boxes, float* kept_scores, int* kept_classes, float* kept_extras, int* kept_indices) {
+    const float* __restrict__ extras, int candidates, int columns,
+    const float* __restrict__ min_scores, int class_count, float threshold, int max_det, int agnostic, int mode,
+    int* counts, float4* kept_boxes, float* kept_scores, int* kept_classes, float* kept_extras, float* last_scores) {
     __shared__ unsigned alive[MAX_CANDIDATES / 32];
     __shared__ int kept[MAX_CANDIDATES];
     __shared__ int end;  // one past the last candidate in play
-    const long long in = 1ll * blockIdx.x * candidates, out = 1ll * blockIdx.x * max_det;
-    boxes += in, scores += in, classes += in, extras += in * columns;
+    const long long in = 1ll * blockIdx.x * candidates;
+    const long long out = 1ll * blockIdx.x * max_det;
+    boxes += in;
+    scores += in;
+    classes += in;
+    extras += in * columns;
+    min_scores += 1ll * blockIdx.x * class_count;
+    auto passes = [&](int i) { return scores[i] > min_scores[classes[i]]; };
 
     for (int word = threadIdx.x; word < MAX_CANDIDATES / 32; word += blockDim.x) alive[word] = 0;
     if (threadIdx.x == 0) end = 0;
     __syncthreads();
     for (int j = threadIdx.x; j < candidates; j += blockDim.x) {
-        bool stays = scores[j] > conf && wanted[classes[j]];
+        bool stays = passes(j);
         if (stays && mode == ROTATED) {
             const Gaussian own = gaussian(boxes[j], extras[j]);
             for (int i = 0; i < j && stays; ++i)
-                if (agnostic ? wanted[classes[i]] : classes[i] == classes[j])
+                if (agnostic ? passes(i) : classes[i] == classes[j])
                     stays = !(probabilistic_iou(gaussian(boxes[i], extras[i]), own) > threshold);
         }
-        if (stays) atomicOr(&alive[j / 32], 1u << j % 32), atomicMax(&end, j + 1);
+        if (stays) {
+            atomicOr(&alive[j / 32], 1u << j % 32);
+            atomicMax(&end, j + 1);
+        }
     }
     __syncthreads();
 
@@ -63,7 +74,8 @@ extern "C" __global__ void __launch_bounds__(1024) nms(
         }
         const int best = next + __ffs(bits) - 1;
         if (threadIdx.x == 0) kept[count] = best;
-        ++count, next = best + 1;
+        ++count;
+        next = best + 1;
         if (mode != UPRIGHT) continue;
         const float4 box = boxes[best];
         const int own = classes[best];
@@ -73,14 +85,14 @@ extern "C" __global__ void __launch_bounds__(1024) nms(
     }
     __syncthreads();
 
-    const bool ran_out = partial && scores[candidates - 1] > conf;
-    if (threadIdx.x == 0) counts[blockIdx.x] = count;
-    for (int row = threadIdx.x; row < max_det; row += blockDim.x) {
-        const int i = row < count ? kept[row] : 0;
-        kept_boxes[out + row] = boxes[i];
-        kept_scores[out + row] = row < count ? scores[i] : ran_out && row == max_det - 1 ? -1.f : 0.f;
-        kept_classes[out + row] = classes[i];
-        kept_indices[out + row] = i;
+    if (threadIdx.x == 0) {
+        counts[blockIdx.x] = count;
+        last_scores[blockIdx.x] = scores[candidates - 1];
+    }
+    for (int row = threadIdx.x; row < count; row += blockDim.x) {
+        kept_boxes[out + row] = boxes[kept[row]];
+        kept_scores[out + row] = scores[kept[row]];
+        kept_classes[out + row] = classes[kept[row]];
     }
     for (int k = threadIdx.x; k < count * columns; k += blockDim.x)
         kept_extras[out * columns + k] = extras[kept[k / columns] * columns + k % columns];

@@ -47,12 +47,16 @@ __device__ bool read_header(const unsigned char* file, Header& header) {
                 count += p[length];
                 if (code >= 1 << length) return false;
             }
-            table.symbols = p + 17, p += 17 + count, defined |= 1 << index;
+            table.symbols = p + 17;
+            p += 17 + count;
+            defined |= 1 << index;
             if (p > end) return false;
         }
         if (segment[1] != 0xDA) continue;
         const int across = frame[7] / 16, down = frame[7] % 16;
-        header.start = end - file, header.choices = 0, header.per_mcu = across * down + p[0] - 1;
+        header.start = end - file;
+        header.choices = 0;
+        header.per_mcu = across * down + p[0] - 1;
         if (p[0] != frame[5] || header.per_mcu < 1 || header.per_mcu > 6) return false;
         header.blocks = ((number(frame + 3) - 1) / (8 * across) + 1) * ((number(frame + 1) - 1) / (8 * down) + 1) * header.per_mcu;
         for (int block = 0; block < header.per_mcu; ++block) {
@@ -68,13 +72,17 @@ __device__ bool read_header(const unsigned char* file, Header& header) {
 
 // `spans` has the offset of each of the `count` files in `files`, then the size of each.
 extern "C" __global__ void __launch_bounds__(THREADS) scan(
-    const unsigned char* __restrict__ files, const int* __restrict__ spans, int count, int* sound) {
+    const unsigned char* __restrict__ files, const int* __restrict__ spans, int count, int* whole) {
     __shared__ Header header;
     __shared__ unsigned short quick[4][2 * QUICK];
     __shared__ State exits[THREADS];
     __shared__ int readable, last, total, faults;  // `last` is the thread whose stretch holds the closing marker
     const int t = threadIdx.x, threads = blockDim.x, offset = spans[blockIdx.x];
-    if (t == 0) readable = read_header(files + offset, header), last = threads, sound[blockIdx.x] = total = faults = 0;
+    if (t == 0) {
+        readable = read_header(files + offset, header);
+        last = threads;
+        whole[blockIdx.x] = total = faults = 0;
+    }
     __syncthreads();
     if (!readable) return;
     for (int i = t; i < 4 * QUICK; i += threads) {
@@ -104,7 +112,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) scan(
                 for (int i = 0; i < 4; ++i) {  // The zero after an FF byte is dropped. A marker becomes FFFF, which is no code.
                     const unsigned long long byte = word >> 8 * i & 0xFF;
                     if (closed || 4 * at + i < start || 4 * at + i >= end) continue;
-                    if (!escaped || byte) s.pending |= (escaped ? 0xFF : byte) << (56 - s.count), s.count += 8;
+                    if (!escaped || byte) {
+                        s.pending |= (escaped ? 0xFF : byte) << (56 - s.count);
+                        s.count += 8;
+                    }
                     closed = escaped && byte && byte / 8 != 0xD0 / 8;
                     escaped = byte == 0xFF;
                 }
@@ -112,18 +123,28 @@ extern "C" __global__ void __launch_bounds__(THREADS) scan(
                     const unsigned bits = s.pending >> 32;
                     int step = 16 + s.count % 8;
                     if (bits >= 0xFFFF0000) {
-                        wrong |= s.block | s.coefficient, s.block = s.coefficient = 0;
+                        wrong |= s.block | s.coefficient;
+                        s.block = s.coefficient = 0;
                     } else {
                         const int index = s.coefficient ? 2 + (choices >> (8 + s.block) & 1) : choices >> s.block & 1;
                         step = quick[index][bits >= LONG_CODE ? QUICK + (bits >> 16) % QUICK : bits >> 22];
                         if (!step && !(step = look_up(header.tables[index], index > 1, bits, 16))) wrong = step = 1;
                     }
-                    s.pending <<= step % 256, s.count -= step % 256, s.coefficient += step / 256;
-                    if (s.coefficient > 63) ++blocks, s.coefficient = 0, s.block = s.block + 1 == per_mcu ? 0 : s.block + 1;
+                    s.pending <<= step % 256;
+                    s.count -= step % 256;
+                    s.coefficient += step / 256;
+                    if (s.coefficient > 63) {
+                        ++blocks;
+                        s.coefficient = 0;
+                        s.block = s.block + 1 == per_mcu ? 0 : s.block + 1;
+                    }
                 }
             }
             // The last step must be the closing marker, not a code that ran into it.
-            if (closed) wrong |= s.count | s.block | s.coefficient, atomicMin(&last, t);
+            if (closed) {
+                wrong |= s.count | s.block | s.coefficient;
+                atomicMin(&last, t);
+            }
             exits[t] = s;
         }
         __syncthreads();
@@ -132,7 +153,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) scan(
                 before.coefficient != entry.coefficient;
         entry = before;
     }
-    if (t <= last) atomicAdd(&total, blocks), atomicOr(&faults, wrong);
+    if (t <= last) {
+        atomicAdd(&total, blocks);
+        atomicOr(&faults, wrong);
+    }
     __syncthreads();
-    if (t == 0) sound[blockIdx.x] = last < threads && !faults && total == header.blocks;
+    if (t == 0) whole[blockIdx.x] = last < threads && !faults && total == header.blocks;
 }

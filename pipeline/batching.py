@@ -1,0 +1,218 @@
+"""The one queue that every caller feeds, and the threads that take batches from it.
+
+Nothing waits for a batch to fill while the hardware is idle. Requests share batches because they pile up behind the
+batches that are running.
+"""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from pipeline.errors import InternalError, OutOfMemoryError, PipelineError
+
+Work = TypeVar("Work")
+
+# A batch that is not full starts only while fewer than this many are running, or after it has waited this long.
+# Two keep both the decoder and the model busy; more would only make each batch smaller.
+PARTIAL_BATCHES = 2
+MAX_WAIT_SECONDS = 0.02
+
+
+@dataclass(slots=True)
+class _Waiting(Generic[Work]):
+    work: Work
+    size: int
+    future: Future
+    arrival: float
+
+
+class BatchQueue(Generic[Work]):
+    """Runs pieces of work in batches, first come first served. A piece is never split.
+
+    Args:
+        run_batch: takes pieces of work, and whether nothing else is running or waiting. Gives each piece's result, or
+            an exception to raise in its place.
+        full: the images from which a batch runs at its best rate.
+        most: the images that a batch may hold.
+        workers: batches that may run side by side.
+    """
+
+    def __init__(
+        self, run_batch: Callable[[list[Work], bool], list[Any]], *, full: int, most: int, workers: int
+    ) -> None:
+        self.capacity = max(2 * most * workers, 64)  # waiting images, beyond which `submit` blocks
+        self._run_batch = run_batch
+        self._full = full
+        self._most = most
+        self._worker_count = workers
+        self._workers: list[threading.Thread] = []
+        self._waiting: deque[_Waiting[Work]] = deque()
+        self._waiting_images = 0
+        self._running = 0  # batches
+        self._closed = False
+        self._process = os.getpid()
+        self._lock = threading.RLock()
+        self._work_arrived = threading.Condition(self._lock)
+        self._room_made = threading.Condition(self._lock)
+        self._went_idle = threading.Condition(self._lock)
+
+    def submit(self, work: Work, size: int) -> Future:
+        """Queue a piece of work of `size` images. Blocks while the queue is full."""
+        self.check_open()
+        future: Future = Future()
+        with self._lock:
+            # A worker, here through a future's callback, must not wait for the room that only workers make.
+            while self._waiting_images + size > self.capacity and not self._closed and not self._on_worker():
+                self._room_made.wait()
+            self.check_open()
+            self._waiting.append(_Waiting(work, size, future, time.monotonic()))
+            self._waiting_images += size
+            if not self._workers:
+                self._start_workers()
+            if len(self._waiting) == 1 or self._waiting_images >= self._full:
+                self._work_arrived.notify()
+        return future
+
+    def call(self, work: Work, size: int) -> Any:
+        """Do a piece of work and return its result. If the queue is idle it runs on this thread, which is quickest."""
+        self.check_open()
+        with self._lock:
+            self.check_open()
+            alone = not self._running and not self._waiting
+            on_this_thread = alone or self._on_worker()
+            if on_this_thread:
+                self._running += 1
+        if not on_this_thread:
+            return self.submit(work, size).result()
+        (result,) = self._run([work], alone)
+        if isinstance(result, BaseException):
+            raise result
+        return result
+
+    def check_open(self) -> None:
+        """Raise `PipelineError` if the queue takes no more work."""
+        self.check_process()
+        if self._closed:
+            raise PipelineError("this Detector is closed")
+
+    def check_process(self) -> None:
+        """Raise `PipelineError` in a forked child, which has none of the threads that would do the work."""
+        if self.is_inherited:
+            raise PipelineError(
+                "this Detector was opened before the process forked, and works only in the parent. Open one in each "
+                'process, started with multiprocessing.get_context("spawn"), or share this one among threads.'
+            )
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is a forked child's copy of the queue."""
+        return os.getpid() != self._process
+
+    def close(self) -> None:
+        """Take no more work, and wait until all that was taken has its result."""
+        if self.is_inherited:
+            return
+        with self._lock:
+            self._closed = True
+            self._work_arrived.notify_all()
+            self._room_made.notify_all()
+        if self._on_worker():
+            while batch := self._next_batch():  # the other workers may all be waiting here too
+                self._deliver(*batch)
+        else:
+            for worker in self._workers:
+                worker.join()
+        with self._lock:
+            self._went_idle.wait_for(lambda: not self._running)
+
+    def _on_worker(self) -> bool:
+        return threading.current_thread() in self._workers
+
+    def _start_workers(self) -> None:
+        for _ in range(self._worker_count):
+            worker = threading.Thread(target=self._work, name="pipeline-batch", daemon=True)
+            worker.start()
+            self._workers.append(worker)
+
+    def _work(self) -> None:
+        while batch := self._next_batch():
+            self._deliver(*batch)
+            del batch  # an idle worker must keep nothing alive
+
+    def _next_batch(self) -> tuple[list[_Waiting[Work]], bool] | None:
+        """Wait until a batch should start, and count it as running. None once the queue is closed and empty."""
+        with self._lock:
+            while True:
+                if not self._waiting:
+                    if self._closed:
+                        return None
+                    self._work_arrived.wait()
+                    continue
+                delay = self._delay()
+                if delay > 0:
+                    self._work_arrived.wait(delay)
+                    continue
+                batch = self._take()
+                if batch:
+                    alone = not self._running and not self._waiting
+                    self._running += 1
+                    return batch, alone
+
+    def _delay(self) -> float:
+        """The seconds for which what is waiting may wait for company."""
+        if self._waiting_images >= self._full or self._running < PARTIAL_BATCHES or self._closed:
+            return 0
+        return self._waiting[0].arrival + MAX_WAIT_SECONDS - time.monotonic()
+
+    def _take(self) -> list[_Waiting[Work]]:
+        batch: list[_Waiting[Work]] = []
+        images = 0
+        while self._waiting and (not batch or images + self._waiting[0].size <= self._most):
+            piece = self._waiting.popleft()
+            self._waiting_images -= piece.size
+            if piece.future.set_running_or_notify_cancel():
+                batch.append(piece)
+                images += piece.size
+        self._room_made.notify_all()
+        if self._waiting:
+            self._work_arrived.notify()
+        return batch
+
+    def _deliver(self, batch: list[_Waiting[Work]], alone: bool) -> None:
+        results = self._run([piece.work for piece in batch], alone)
+        for piece, result in zip(batch, results, strict=True):
+            if isinstance(result, BaseException):
+                piece.future.set_exception(result)
+            else:
+                piece.future.set_result(result)
+
+    def _run(self, work: list[Work], alone: bool) -> list[Any]:
+        """Run a batch that was counted as running. It stops counting before anyone hears of its end."""
+        try:
+            return self._run_batch(work, alone)
+        except Exception as error:
+            return [_as_pipeline_error(error)] * len(work)
+        finally:
+            with self._lock:
+                self._running -= 1
+                if self._waiting:
+                    self._work_arrived.notify()
+                if self._closed:
+                    self._went_idle.notify_all()
+
+
+def _as_pipeline_error(error: Exception) -> PipelineError:
+    if isinstance(error, PipelineError):
+        return error
+    converted: PipelineError
+    if isinstance(error, MemoryError):
+        converted = OutOfMemoryError("out of memory. Free some, or use a smaller batch or image size.")
+    else:
+        converted = InternalError(f"detection failed unexpectedly ({type(error).__name__}: {error})")
+    converted.__cause__ = error
+    return converted

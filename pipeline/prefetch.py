@@ -1,0 +1,71 @@
+"""Reading a caller's iterator on a thread of its own, so that results need not wait while it blocks."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
+_JOIN_SECONDS = 0.5  # for an iterator that is just making an item; one that waits for its source is left behind
+
+
+class Prefetcher(Generic[Item]):
+    """Keeps up to `limit` items of an iterator ready.
+
+    `changed` is notified when the first item is ready, when `limit` are, and when the iterator has ended. `setting` is
+    entered on the reading thread.
+    """
+
+    def __init__(self, items: Iterator[Item], limit: int, setting: AbstractContextManager[None]) -> None:
+        self.ready: deque[Item] = deque()
+        self.ended = False
+        self.error: BaseException | None = None  # what the iterator raised
+        lock = threading.RLock()
+        self.changed = threading.Condition(lock)
+        self._room_made = threading.Condition(lock)
+        self._limit = limit
+        self._stopping = False
+        # Not named as our own threads are, since it runs the caller's code.
+        self._thread = threading.Thread(target=self._read, args=(items, setting), name="stream-inputs", daemon=True)
+        self._thread.start()
+
+    def take_while(self, fits: Callable[[Item], bool], most: int) -> list[Item]:
+        """Up to `most` ready items from the front, as long as they fit. Does not wait."""
+        taken: list[Item] = []
+        with self.changed:
+            while self.ready and len(taken) < most and fits(self.ready[0]):
+                taken.append(self.ready.popleft())
+            self._room_made.notify()
+        return taken
+
+    def wake(self, *_: object) -> None:
+        """Make whoever waits on `changed` look again."""
+        with self.changed:
+            self.changed.notify_all()
+
+    def close(self) -> None:
+        """Take no more from the iterator."""
+        with self.changed:
+            self._stopping = True
+            self._room_made.notify()
+        if threading.current_thread() is not self._thread:
+            self._thread.join(_JOIN_SECONDS)
+
+    def _read(self, items: Iterator[Item], setting: AbstractContextManager[None]) -> None:
+        try:
+            with setting:
+                for item in items:
+                    with self.changed:
+                        self.ready.append(item)
+                        if len(self.ready) in (1, self._limit):
+                            self.changed.notify_all()
+                        while len(self.ready) >= self._limit and not self._stopping:
+                            self._room_made.wait()
+                        if self._stopping:
+                            return
+        except BaseException as error:
+            self.error = error
+        finally:
+            self.ended = True
+            self.wake()
