@@ -8,6 +8,7 @@ from pipeline.errors import PipelineError
 
 
 def read_text(path: Path) -> str:
+    """The content of a UTF-8 file, without a byte order mark."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -15,19 +16,20 @@ def read_text(path: Path) -> str:
 
 
 def read_yaml(path: Path) -> Any:
-    """Every value stays text, so classes called "no" or "007" keep their names."""
+    """Parse a YAML file. Every value stays text, so classes called "no" or "007" keep their names."""
     import yaml
 
+    # YAML forbids indenting with tabs, and with the no-break spaces of text copied from a web page.
+    text = read_text(path).expandtabs(2).replace("\xa0", " ")
     try:
-        # YAML forbids indenting with tabs, and with the no-break spaces of text copied from a web page.
-        return yaml.load(read_text(path).expandtabs(2).replace("\xa0", " "), yaml.BaseLoader)
+        return yaml.load(text, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
         raise PipelineError(f"{path} is not valid YAML. Correct it: {cause}") from error
 
 
 def printable(text: str) -> str:
-    """With escapes for control codes, so that no name drives the terminal, and for what its encoding lacks."""
+    """Escape control codes, so that no name drives the terminal, and the letters that stdout's encoding lacks."""
     if not text.isprintable():
         text = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
@@ -35,4 +37,8 @@ def printable(text: str) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
+    """A number with its noun, such as "1 image" or "1,203 classes"."""
+    if number == 1:
+        return f"1 {noun}"
+    ending = "es" if noun.endswith("s") else "s"
+    return f"{number:,} {noun}{ending}"

@@ -5,12 +5,15 @@ import math
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import PipelineError
+from pipeline.errors import PipelineError, option
 from pipeline.evaluation.dataset import Dataset, Label, Sample
 from pipeline.text import read_text
 
+_IMAGES_PROBED = 200  # in each folder that may hold them
+
 
 def read_coco(path: Path, images: Path | None = None) -> Dataset:
+    """Read a COCO file. Its images are in the folder `images`, or else in one of the usual places."""
     try:
         stored = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
@@ -19,41 +22,55 @@ def read_coco(path: Path, images: Path | None = None) -> Dataset:
         if not (isinstance(stored, dict) and isinstance(stored.get(key), list)):
             raise PipelineError(f'{path} is no COCO dataset: it has no list "{key}". Give the file with the labels.')
 
-    categories: dict[int, str] = {}
-    samples: dict[str, Sample] = {}  # by the id as text: some tools quote it in one list and not in the other
-
-    def add_category(entry: dict) -> None:
-        if _whole(entry["id"]) in categories:
-            raise ValueError(f"the id {entry['id']} is used twice")
-        if entry["name"] is None:
-            raise KeyError("name")
-        categories[_whole(entry["id"])] = str(entry["name"])
-
-    def add_image(entry: dict) -> None:
-        if _id(entry["id"]) in samples:
-            raise ValueError(f"the id {entry['id']} is used twice")
-        size = (_whole(entry.get("width") or 0), _whole(entry.get("height") or 0))
-        name = Path(entry["file_name"].replace("\\", "/"))
-        samples[_id(entry["id"])] = Sample(name, entry["id"], [], size if all(size) else None)
-
-    def add_label(entry: dict) -> None:
-        sample, label = samples.get(_id(entry["image_id"])), _label(entry)
-        if sample is None:
-            raise ValueError(f"no image has the id {entry['image_id']!r}")
-        if label.category not in categories:
-            raise ValueError(f"no category has the id {label.category}")
-        sample.labels.append(label)
-
-    for key, add in (("categories", add_category), ("images", add_image), ("annotations", add_label)):
+    reader = _Reader()
+    steps = {"categories": reader.add_category, "images": reader.add_image, "annotations": reader.add_label}
+    for key, add in steps.items():
         for index, entry in enumerate(stored[key]):
             try:
                 add(entry)
             except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
                 cause = f"{error} is missing" if isinstance(error, KeyError) else error
                 raise PipelineError(f"{path}, {key}[{index}]: {cause}. Correct or remove that entry.") from error
+    samples = list(reader.samples.values())
     if samples:
-        _locate(list(samples.values()), path, images)
-    return Dataset(path, categories, list(samples.values()))
+        _locate_images(samples, path, images)
+    return Dataset(path, reader.categories, samples)
+
+
+class _Reader:
+    """Collects the entries of a COCO file, and checks the ids by which they refer to each other."""
+
+    def __init__(self) -> None:
+        self.categories: dict[int, str] = {}
+        self.samples: dict[str, Sample] = {}  # by `_image_key`
+
+    def add_category(self, entry: dict) -> None:
+        category = _integer(entry["id"])
+        if category in self.categories:
+            raise ValueError(f"the id {entry['id']} is used twice")
+        if entry["name"] is None:
+            raise KeyError("name")
+        self.categories[category] = str(entry["name"])
+
+    def add_image(self, entry: dict) -> None:
+        key = _image_key(entry["id"])
+        if key in self.samples:
+            raise ValueError(f"the id {entry['id']} is used twice")
+        sample = Sample(Path(entry["file_name"].replace("\\", "/")), entry["id"], [])
+        width = _integer(entry.get("width") or 0)
+        height = _integer(entry.get("height") or 0)
+        if width and height:
+            sample.size = (width, height)
+        self.samples[key] = sample
+
+    def add_label(self, entry: dict) -> None:
+        sample = self.samples.get(_image_key(entry["image_id"]))
+        if sample is None:
+            raise ValueError(f"no image has the id {entry['image_id']!r}")
+        label = _label(entry)
+        if label.category not in self.categories:
+            raise ValueError(f"no category has the id {label.category}")
+        sample.labels.append(label)
 
 
 def _label(entry: dict) -> Label:
@@ -63,63 +80,89 @@ def _label(entry: dict) -> Label:
     keypoints = _numbers(entry.get("keypoints") or [], "keypoints")
     if len(keypoints) % 3:
         raise ValueError(f"keypoints must be x, y and visibility for each point, not {len(keypoints)} numbers")
-    area = _numbers([entry.get("area") or 0], "area")[0]
-    crowd = bool(_whole(entry.get("iscrowd") or 0))
-    outline = _outline(entry.get("segmentation"))
-    return Label(_whole(entry["category_id"]), box, area if area > 0 else box[2] * box[3], crowd, outline, keypoints)
+    (area,) = _numbers([entry.get("area") or 0], "area")
+    if area <= 0:
+        area = box[2] * box[3]
+    crowd = bool(_integer(entry.get("iscrowd") or 0))
+    return Label(_integer(entry["category_id"]), box, area, crowd, _mask(entry.get("segmentation")), keypoints)
 
 
-def _outline(stored: Any) -> list[list[float]] | dict | None:
+def _mask(stored: Any) -> list[list[float]] | dict | None:
+    """A `segmentation` field as run lengths, or as polygons of at least three points."""
     if not stored:
         return None
     if isinstance(stored, dict):
-        height, width = map(_whole, stored["size"])
-        counts = stored["counts"] if isinstance(stored["counts"], str) else list(map(_whole, stored["counts"]))
-        if isinstance(counts, list) and (sum(counts) != height * width or min(counts) < 0):
-            raise ValueError(f"the mask's run lengths do not add up to {width}x{height}")
-        return {"size": [height, width], "counts": counts}
-    polygons = [_numbers(points, "segmentation") for points in (stored if isinstance(stored[0], list) else [stored])]
+        return _run_lengths(stored)
+    if not isinstance(stored[0], list):  # a single polygon, without the list around it
+        stored = [stored]
+    polygons = [_numbers(points, "segmentation") for points in stored]
     if any(len(points) % 2 for points in polygons):
         raise ValueError("a polygon has an odd number of coordinates")
     return [points for points in polygons if len(points) >= 6] or None
 
 
-def _numbers(values: Any, name: str) -> list[float]:
+def _run_lengths(stored: dict) -> dict:
+    height, width = map(_integer, stored["size"])
+    counts = stored["counts"]
+    if not isinstance(counts, str):
+        counts = [_integer(count) for count in counts]
+        if sum(counts) != height * width or min(counts) < 0:
+            raise ValueError(f"the mask's run lengths do not add up to {width}x{height}")
+    return {"size": [height, width], "counts": counts}
+
+
+def _numbers(values: Any, field: str) -> list[float]:
+    """A list of finite numbers, which may be quoted."""
     try:
         numbers = [float(value) for value in values]
     except (TypeError, ValueError):
         numbers = [math.nan]
     if isinstance(values, str) or not all(map(math.isfinite, numbers)):
-        raise ValueError(f"{name} must hold numbers, not {values!r:.60}")
+        raise ValueError(f"{field} must hold numbers, not {values!r:.60}")
     return numbers
 
 
-def _whole(value: Any) -> int:
+def _integer(value: Any) -> int:
+    """7, 7.0 or "7" as 7."""
+    if type(value) is int:
+        return value
     if float(value) % 1:
         raise ValueError(f"{value!r} is no whole number")
-    return value if type(value) is int else int(float(value))
+    return int(float(value))
 
 
-def _id(value: Any) -> str:
-    return str(_whole(value) if isinstance(value, float) else value)
+def _image_key(image_id: Any) -> str:
+    """An image's id as text: some tools quote it in one list and not in the other."""
+    if isinstance(image_id, float):
+        image_id = _integer(image_id)
+    return str(image_id)
 
 
-def _locate(samples: list[Sample], path: Path, given: Path | None) -> None:
-    """Put each image in its folder: the given one, or the usual place that holds most of them."""
-    home, split = path.absolute().parent, path.stem.rpartition("_")[2]  # instances_val2017 goes with val2017
-    usual = [root / folder for root in (home, home.parent) for folder in (f"images/{split}", split, "images", "data")]
-    folders = [given.absolute()] if given else [home, *usual, home.parent]
+def _locate_images(samples: list[Sample], path: Path, given: Path | None) -> None:
+    """Complete each sample's path with its folder: the given one, or the usual place that holds most of them."""
+    folders = [given.absolute()] if given else _usual_folders(path)
     spellings = [[sample.path for sample in samples]]
-    if len({sample.path.name for sample in samples}) == len(samples):  # for paths of the machine that labelled them
-        spellings.append([Path(sample.path.name) for sample in samples])
-    options = [(folder, names) for names in spellings for folder in folders]
-    step = len(samples) // 200 + 1
-    counts = [sum((folder / name).is_file() for name in names[::step]) for folder, names in options]
-    if not max(counts):
+    bare_names = [Path(sample.path.name) for sample in samples]
+    if len(set(bare_names)) == len(samples):  # the file may hold paths of the machine that labelled them
+        spellings.append(bare_names)
+
+    step = len(samples) // _IMAGES_PROBED + 1
+    choices = [(folder, names) for names in spellings for folder in folders]
+    hits = [sum((folder / name).is_file() for name in names[::step]) for folder, names in choices]
+    if not max(hits):
         where = f"in {given}" if given else "beside it"
         raise PipelineError(
-            f"the images of {path}, such as {samples[0].path}, are not {where}. Name their folder with --images DIR."
+            f"the images of {path}, such as {samples[0].path}, are not {where}. "
+            f"Name their folder with {option('images')}."
         )
-    folder, names = options[counts.index(max(counts))]
+    folder, names = choices[hits.index(max(hits))]
     for sample, name in zip(samples, names, strict=True):
         sample.path = folder / name
+
+
+def _usual_folders(path: Path) -> list[Path]:
+    """Where the images of a COCO file tend to be, likeliest first."""
+    home = path.absolute().parent
+    split = path.stem.rpartition("_")[2]  # instances_val2017 goes with val2017
+    names = (f"images/{split}", split, "images", "data")
+    return [home, *(home / name for name in names), *(home.parent / name for name in names), home.parent]

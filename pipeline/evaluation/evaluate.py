@@ -1,145 +1,313 @@
-"""A model's accuracy on a dataset, through the same `Detector` that `detect` uses."""
+"""Models' accuracy on a dataset, through the same `Detector` that `detect` uses."""
 
 import logging
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-from rich.console import Console
-from rich.progress import track
 
 from pipeline.backends import describe
 from pipeline.detector import Detector
-from pipeline.errors import ImageError, PipelineError, command
+from pipeline.errors import ImageError, PipelineError, option
+from pipeline.evaluation import limits
+from pipeline.evaluation.categories import choose_categories, match_classes, with_model_names
 from pipeline.evaluation.coco import read_coco
-from pipeline.evaluation.dataset import Dataset, match_classes
-from pipeline.evaluation.frames import in_frame_of
-from pipeline.evaluation.score import COCO_POINTS, Score, Seen, score
+from pipeline.evaluation.dataset import Dataset, Sample
+from pipeline.evaluation.orientation import align_with_labels
+from pipeline.evaluation.predictions import Prediction, write_results
+from pipeline.evaluation.score import Kind, Score, score
 from pipeline.evaluation.yolo import read_yolo
-from pipeline.models.files import export_again, is_engine, read_sidecar
-from pipeline.outputs.records import coco_entries
+from pipeline.evaluation.yolo_settings import is_settings_file
+from pipeline.models.files import is_engine
+from pipeline.ownership import check_replaceable
 from pipeline.results import Failure, Result
-from pipeline.spec import Thresholds, sidecar_path
+from pipeline.sources import IMAGE_SUFFIXES
+from pipeline.spec import Spec, Thresholds, sidecar_path
 from pipeline.video import is_video
 
 log = logging.getLogger("pipeline")
 
-CONF, MAX_DET = 0.001, 300  # what published figures use
+PathLike = str | os.PathLike[str]
+# Wraps a model's results, and is told how many there will be.
+Progress = Callable[[Iterable[Result], int], Iterable[Result]]
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
+class EvalOptions:
+    """What is scored, and how the models run."""
+
+    images: PathLike | None = None  # the images' folder, in place of where the dataset has them
+    split: str | None = None  # of a YOLO dataset; by default the validation split, or the only one
+    classes: Sequence[str] | None = None  # the dataset's classes to score; by default all that have labels
+    by_order: bool = False  # match the model's classes to the dataset's by position, not by name
+    out: Sequence[PathLike] = ()  # a COCO results file for each model
+    overwrite: bool = False  # also replace results files that we did not write, or that have been changed
+    conf: float | None = None  # by default 0.001, or what an engine has baked in
+    max_det: int | None = None  # by default 300 or what the labels need, as far as an engine allows
+    # As for `Detector`.
+    iou: float | None = None
+    device: str | int = "auto"
+    batch: int | None = None
+    decoder: str = "auto"
+
+
+@dataclass(frozen=True)
 class Evaluation:
+    """One model's figures, and what they were measured on."""
+
     model: Path
     backend: str
     thresholds: Thresholds
-    scores: dict[str, Score]  # of "boxes", and of "masks" or "keypoints"
-    seen: list[Seen]
-    failures: list[Failure]
-    commands: list[str]  # that lead to the comparable figure, if thresholds baked into the model prevent it
+    scores: dict[Kind, Score]  # of "boxes", and of "masks" or "keypoints"
+    predictions: list[Prediction] = field(repr=False)  # of the scored images, in the order of their ids
+    failures: list[Failure]  # the images that are left out
+    truncated: list[Path]  # scored images that a default limit left fewer detections than they have objects
+    comparable_max_det: int  # the least `max_det` at which the figures compare with published ones
+    commands: list[str]  # that build an engine for comparable figures, if baked thresholds prevent those
 
     @property
     def comparable(self) -> bool:
-        return _comparable(self.thresholds)
+        """Whether the thresholds are as generous as those of published figures."""
+        return _is_comparable(self.thresholds, self.comparable_max_det)
+
+
+def evaluate_models(
+    models: PathLike | Sequence[PathLike],
+    data: PathLike,
+    options: EvalOptions | None = None,
+    progress: Progress | None = None,
+) -> list[Evaluation]:
+    """Measure the COCO mAP of one or more models. All are checked against the dataset before the first one runs.
+
+    Args:
+        models: ONNX files or engines.
+        data: a COCO JSON file, or a YOLO dataset's data.yaml, obj.data or classes.txt.
+        options: what is scored, and how the models run.
+        progress: wraps the results of each run, to show how far it is.
+
+    Returns:
+        An evaluation for each model. An image that cannot be used is among its `failures`, and raises nothing.
+
+    Raises:
+        PipelineError: the dataset is malformed, a model does not fit it, or a results file may not be replaced.
+    """
+    options = options or EvalOptions()
+    paths = _as_paths(models)
+    if not paths:
+        raise PipelineError("there is no model to evaluate. Name at least one.")
+    outputs = _as_paths(options.out)
+    _check_outputs(outputs, paths, Path(data), options.overwrite)
+
+    dataset = read_dataset(Path(data), Path(options.images) if options.images else None, options.split)
+    specs = [describe(path) for path in paths]
+    if not dataset.named:
+        for path, spec in reversed(list(zip(paths, specs, strict=True))):  # all must fit, and the first one's stay
+            dataset = with_model_names(dataset, spec.names, path)
+    categories = choose_categories(dataset, options.classes)
+    runs = [_Run(path, spec, dataset, categories, options) for path, spec in zip(paths, specs, strict=True)]
+    log.info("%s: %d labels, for images in %s", data, len(dataset.labels()), dataset.samples[0].path.parent)
+
+    evaluations = []
+    for index, run in enumerate(runs):
+        evaluation = run.evaluate(progress)
+        if outputs:
+            _check_outputs(outputs[index : index + 1], [run.model], Path(data), options.overwrite)  # time has passed
+            write_results(outputs[index], evaluation.predictions)
+        evaluations.append(evaluation)
+    return evaluations
 
 
 def read_dataset(path: Path, images: Path | None = None, split: str | None = None) -> Dataset:
+    """Read a COCO or a YOLO dataset, told apart by the file's name. The arguments are those of `EvalOptions`."""
     if images and not images.is_dir():
-        raise PipelineError(f"--images {images} is no folder. Name the folder that holds the dataset's images.")
-    if path.suffix.lower() not in (".json", ".yaml", ".yml"):
-        raise PipelineError(f"--data {path} is neither a COCO .json file nor a YOLO data.yaml. Name one of those.")
-    is_coco = path.suffix.lower() == ".json"
-    if split and (is_coco or images):
-        raise PipelineError(f"--split cannot be used with {'COCO JSON' if is_coco else '--images'}. Leave it out.")
-    return read_coco(path, images) if is_coco else read_yolo(path, images, split)
+        raise PipelineError(f"{option('images', str(images))} is no folder. Name the folder that holds the images.")
+    if split and images:
+        raise PipelineError(f"{option('split')} cannot be used with {option('images')}. Leave it out.")
+    if path.suffix.lower() == ".json":
+        if split:
+            raise PipelineError(f"{option('split')} cannot be used with COCO JSON. Leave it out.")
+        return read_coco(path, images)
+    if is_settings_file(path):
+        return read_yolo(path, images, split)
+    raise PipelineError(
+        f"{option('data', str(path))} is neither a COCO .json file nor a YOLO dataset's data.yaml, obj.data or "
+        "classes.txt. Name one of those."
+    )
 
 
-class Trial:
+def _as_paths(files: PathLike | Sequence[PathLike]) -> list[Path]:
+    if isinstance(files, str | os.PathLike):
+        return [Path(files)]
+    return [Path(file) for file in files]
+
+
+def _check_outputs(outputs: list[Path], models: list[Path], data: Path, overwrite: bool) -> None:
+    if not outputs:
+        return
+    if not len(outputs) == len({out.resolve() for out in outputs}) == len(models):
+        raise PipelineError(f"{option('out')} needs a different file for each of the {len(models)} models.")
+    inputs = [data, *models, *map(sidecar_path, models)]
+    for out in outputs:
+        if out.suffix.lower() != ".json":
+            raise PipelineError(f"{option('out', str(out))} must be a .json file, such as results.json.")
+        check_replaceable(out, overwrite=overwrite, inputs=inputs)
+
+
+class _Run:
     """One model on one dataset. Making it checks that they fit, so that no long run ends in a refusal."""
 
-    def __init__(self, model: Path, dataset: Dataset, categories: set[int], by_order: bool = False) -> None:
-        self.model, self.dataset, self.categories = model, dataset, categories
-        self.spec = describe(model)
-        self.category_of = match_classes(dataset, categories, self.spec.names, model, by_order)
-        self.points = self.spec.extras // 3 if self.spec.task == "pose" else COCO_POINTS
-        self.kinds = self._kinds()
+    def __init__(self, model: Path, spec: Spec, dataset: Dataset, categories: set[int], options: EvalOptions) -> None:
+        self.model = model
+        self._spec = spec
+        self._dataset = dataset
+        self._categories = categories
+        self._options = options
+        self._category_of = match_classes(dataset, categories, spec.names, model, options.by_order or not dataset.named)
+        self._kinds = self._kinds_to_score()
 
-    def run(self, conf: float | None = None, max_det: int | None = None, **options: Any) -> Evaluation:
-        """`options` are those of `Detector`."""
-        is_onnx = not is_engine(self.model)
-        baked = None if is_onnx or self.spec.tail == "runtime" else self.spec.thresholds
-        if conf is None:
-            conf = max(CONF, baked.conf) if baked else CONF
-        if max_det is None:
-            max_det = min(MAX_DET, baked.max_det) if baked else MAX_DET
-        paths = [str(sample.path) for sample in self.dataset.samples]
-        inputs = (Failure(path, "it is a video, not an image") if is_video(path) else path for path in paths)
-        with Detector(self.model, conf=conf, max_det=max_det, lift_thresholds=is_onnx, **options) as detector:
-            backend, thresholds = detector.backend, detector.thresholds
-            log.info("Running %s on %d images with %s", self.model, len(paths), backend)
-            console = Console(stderr=True)
-            shown = {"total": len(paths), "console": console, "transient": True, "disable": not console.is_terminal}
-            seen, failures = self._collect(track(detector.stream(inputs), "images", **shown))  # type: ignore[arg-type]
-        if not any(label.category in self.categories for image in seen for label in image.sample.labels):
+        # Objects of classes that are not scored take up room among the detections too.
+        self._findable = set(self._category_of.values())
+        self._most_objects = max(limits.object_count(sample, self._findable) for sample in dataset.samples)
+        # An ONNX file's thresholds can be lifted, and the runtime tail has none.
+        self._baked = None
+        if is_engine(model) and spec.tail != "runtime":
+            self._baked = spec.thresholds
+
+    def evaluate(self, progress: Progress | None) -> Evaluation:
+        samples = self._dataset.samples
+        with self._open_detector() as detector:
+            log.info("Running %s on %d images with %s", self.model, len(samples), detector.backend)
+            results: Iterable[Result] = detector.stream(map(_as_input, samples))
+            if progress:
+                results = progress(results, len(samples))
+            predictions, failures = self._collect(results)
+            backend = detector.backend
+            thresholds = detector.thresholds
+            default_limit = self._default_limit(detector)
+        if not any(limits.object_count(prediction.sample, self._categories) for prediction in predictions):
             first = failures[0]
-            raise PipelineError(f"no labelled image of {self.dataset.path} can be used. {first.source}: {first.error}")
-        scores = {kind: score(self.dataset, self.categories, seen, kind, self.points) for kind in self.kinds}
-        rebuild = baked and not _comparable(baked) and sidecar_path(self.model).exists()
-        commands = rebuild_commands(self.model) if rebuild else []
-        return Evaluation(self.model, backend, thresholds, scores, seen, failures, commands)
+            raise PipelineError(f"no labelled image of {self._dataset.path} can be used. {first.source}: {first.error}")
 
-    def _collect(self, results: Iterable[Result]) -> tuple[list[Seen], list[Failure]]:
-        seen, failures = [], []
-        for sample, result in zip(self.dataset.samples, results, strict=True):
+        truncated = []
+        for prediction in predictions:
+            if limits.is_cut_short(prediction, limits.object_count(prediction.sample, self._findable), default_limit):
+                truncated.append(prediction.sample.path)
+        wanted_max_det = limits.max_det_for(self._most_objects)
+        comparable_max_det = min(max(limits.PUBLISHED_MAX_DET, self._most_objects), wanted_max_det)
+        commands = []
+        if self._baked and not _is_comparable(self._baked, comparable_max_det) and sidecar_path(self.model).exists():
+            commands = limits.rebuild_commands(self.model, wanted_max_det)
+        return Evaluation(
+            model=self.model,
+            backend=backend,
+            thresholds=thresholds,
+            scores={kind: score(self._dataset, self._categories, predictions, kind) for kind in self._kinds},
+            predictions=predictions,
+            failures=failures,
+            truncated=truncated,
+            comparable_max_det=comparable_max_det,
+            commands=commands,
+        )
+
+    def _open_detector(self) -> Detector:
+        """A detector at the user's thresholds, or else as near to the published ones as the model allows."""
+        options = self._options
+        conf = limits.PUBLISHED_CONF
+        max_det = limits.max_det_for(self._most_objects)
+        if self._baked:
+            conf = max(conf, self._baked.conf)
+            max_det = min(max_det, self._baked.max_det)
+        return Detector(
+            self.model,
+            conf=conf if options.conf is None else options.conf,
+            max_det=max_det if options.max_det is None else options.max_det,
+            iou=options.iou,
+            device=options.device,
+            batch=options.batch,
+            decoder=options.decoder,
+            lift_thresholds=not is_engine(self.model),
+        )
+
+    def _default_limit(self, detector: Detector) -> int | None:
+        """How many detections an image can get, unless the user chose that number, here or at export."""
+        max_det = detector.thresholds.max_det
+        if 0 < detector.spec.candidates < max_det:
+            return detector.spec.candidates
+        if self._options.max_det is not None:
+            return None
+        if self._baked and self._baked.max_det == max_det and self._spec.max_det_is_users:
+            return None
+        return max_det
+
+    def _collect(self, results: Iterable[Result]) -> tuple[list[Prediction], list[Failure]]:
+        predictions = []
+        failures = []
+        for sample, result in zip(self._dataset.samples, results, strict=True):
+            if isinstance(result, Failure):
+                failures.append(Failure(str(sample.path), result.error))
+                continue
             try:
-                if isinstance(result, Failure):
-                    raise ImageError(result.error)
-                found = in_frame_of(sample, result)
+                predictions.append(Prediction(sample, align_with_labels(sample, result), self._category_of))
             except ImageError as error:
                 failures.append(Failure(str(sample.path), str(error)))
-                continue
-            entries = [
-                {**entry, "category_id": self.category_of[entry["category_id"]]}
-                for entry in coco_entries(found, sample.id)
-                if entry["category_id"] in self.category_of
-            ]
-            seen.append(Seen(sample, found.width, found.height, entries))
-        return seen, failures
+        predictions.sort(key=_id_order)
+        return predictions, failures
 
-    def _kinds(self) -> Sequence[str]:
-        labels = [label for label in self.dataset.labels() if label.category in self.categories and not label.crowd]
-        if self.spec.task == "obb":
+    def _kinds_to_score(self) -> list[Kind]:
+        """Boxes, and masks or keypoints if both the model and the dataset have them."""
+        task = self._spec.task
+        if task == "obb":
             log.warning("warning: %s finds rotated boxes; the upright boxes that enclose them are scored", self.model)
-        if self.spec.task not in ("segment", "pose"):
+        if task not in ("segment", "pose"):
             return ["boxes"]
-        kind = "masks" if self.spec.task == "segment" else "keypoints"
-        lacking = sum(not (label.outline if kind == "masks" else label.keypoints) for label in labels)
+
+        labels = [label for label in self._dataset.labels() if label.category in self._categories and not label.crowd]
+        kind: Kind
+        if task == "segment":
+            kind = "masks"
+            lacking = sum(not label.mask for label in labels)
+        else:
+            kind = "keypoints"
+            lacking = sum(not label.keypoints for label in labels)
+            self._check_keypoint_count()
         if lacking == len(labels):
-            log.warning(
-                "warning: %s has no %s, so only the boxes of %s are scored", self.dataset.path, kind, self.model
-            )
+            message = "warning: %s has no %s, so only the boxes of %s are scored"
+            log.warning(message, self._dataset.path, kind, self.model)
             return ["boxes"]
         if lacking:
             log.warning("warning: %d of %d labels have no %s, and count only as boxes", lacking, len(labels), kind)
-        others = {len(label.keypoints) // 3 for label in labels if label.keypoints} - {self.points}
-        if kind == "keypoints" and others:
-            raise PipelineError(
-                f"{self.model} finds {self.points} keypoints, but {self.dataset.path} labels {min(others)}. "
-                "Use the dataset that the model was trained for."
-            )
         return ["boxes", kind]
 
-
-def rebuild_commands(engine: Path) -> list[str]:
-    """The commands that make an engine like this one, but with the thresholds of published figures."""
-    sidecar = read_sidecar(engine)
-    graph, new = engine.with_suffix(".eval.onnx"), engine.with_suffix(".eval.engine")
-    settings = (f"--{sidecar.precision}", "--batch", sidecar.batch, "--opt-level", sidecar.opt_level)
-    return [
-        export_again(engine, "--conf", CONF, "--max-det", MAX_DET, "-o", graph),
-        command("build", graph, *settings, "-o", new),
-    ]
+    def _check_keypoint_count(self) -> None:
+        points = self._spec.extras // 3
+        for label in self._dataset.labels():
+            if label.category in self._categories and label.keypoints and len(label.keypoints) != 3 * points:
+                raise PipelineError(
+                    f"{self.model} finds {points} keypoints, but {self._dataset.path} labels "
+                    f"{len(label.keypoints) // 3}. Use the dataset that the model was trained for."
+                )
 
 
-def _comparable(thresholds: Thresholds) -> bool:
-    return thresholds.conf <= CONF and thresholds.max_det >= MAX_DET
+def _as_input(sample: Sample) -> str | bytes | Failure:
+    """What gives exactly one result for a sample. An animation or a TIFF with pages, as bytes, gives its first."""
+    source = str(sample.path)
+    if not is_video(source):
+        return source
+    if sample.path.suffix.lower() not in IMAGE_SUFFIXES:
+        return Failure(source, "it is a video, not an image")
+    try:
+        return sample.path.read_bytes()
+    except OSError as error:
+        return Failure(source, f"cannot read it ({error.strerror})")
+
+
+def _id_order(prediction: Prediction) -> tuple[bool, int | str]:
+    """pycocotools breaks ties between scores by the order of image ids. Numbers come before other ids."""
+    image_id = prediction.sample.id
+    if isinstance(image_id, int):
+        return False, image_id
+    return True, str(image_id)
+
+
+def _is_comparable(thresholds: Thresholds, least_max_det: int) -> bool:
+    return thresholds.conf <= limits.PUBLISHED_CONF and thresholds.max_det >= least_max_det

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from pipeline.errors import PipelineError
-from pipeline.evaluation.dataset import Dataset, Label, Sample, choose_categories, match_classes
+from pipeline.evaluation.categories import choose_categories, match_classes
+from pipeline.evaluation.dataset import Dataset, Label, Sample
 from pipeline.evaluation.evaluate import read_dataset
 
 ROW, BOX, NAMES = "1 0.5 0.25 0.5 0.25", [0.25, 0.125, 0.5, 0.25], "names: [cat, dog]\n"
@@ -41,6 +42,10 @@ def coco(folder, label=None, image=None, file="a.json", images=None):
         f"{ROW}\n{ROW}\n",
         f"# a dog\n{ROW}",
         "1 0.25 0.125 0.75 0.2 0.5 0.375",
+        f"{ROW} 0",
+        f"{ROW} 17\r\n{ROW} 17",
+        "1 0.25 0.125 0.75 0.2 0.5 0.375 12",
+        "1 0.250000 0.125000 0.750000 0.125000 0.750000 0.375000 0.250000 0.375000 1",
     ],
 )
 def test_label_files_as_people_save_them(tmp_path, row):
@@ -56,12 +61,37 @@ def test_label_files_as_people_save_them(tmp_path, row):
         ("1 nan 0.5 0.1 0.1", "from 0 to 1"),
         ("1 0.5 0.5 -0.1 0.1", "negative"),
         ("1 0,5 0,5 0,1 0,1", "'0,5'"),
-        (f"{ROW} 0.9", "6 numbers"),
+        ("1 0.5 0.5 0.1", "4 numbers"),
+        (f"{ROW} 0.9", "6 numbers, 0.9, .*confidence"),
+        (f"{ROW} 1.0", "no track id"),
+        (f"{ROW} -30", "no track id"),
+        (f"{ROW} 0.9 7", "not pixels"),  # a tracker's results: confidence, then id
+        ("1 0.25 0.125 0.75 0.2 0.5 0.375 0.9", "8 numbers, 0.9, .*confidence"),
+        (f"{ROW} 0.5 0.5 1 0.4 0.4 0 0.3 0.3 1", "need kpt_shape"),
+        (f"{ROW} 0.5 0.5 2 0.4 0.4 2", "need kpt_shape"),
     ],
 )
 def test_a_bad_row_is_named(tmp_path, row, cause):
     with pytest.raises(PipelineError, match=f"a.txt, line 2: .*{cause}"):
         yolo(tmp_path, row=f"{ROW}\n{row}")
+
+
+def test_tracked_and_untracked_objects_share_a_file(tmp_path):
+    rows = f"{ROW} 0\n0 0.5 0.5 0.5 0.5\n0 0.25 0.25 0.5 0.5 1"
+    assert [label.box for label in yolo(tmp_path, row=rows).labels()] == [BOX, [0.25, 0.25, 0.5, 0.5], [0, 0, 0.5, 0.5]]
+
+
+def test_a_sixth_number_that_repeats_is_no_track_id(tmp_path):
+    with pytest.raises(PipelineError, match="line 2: its sixth number, 93, is no track id"):
+        yolo(tmp_path, row=f"{ROW} 93\n0 0.5 0.5 0.5 0.5 93")
+
+
+def test_keypoints_with_a_track_id(tmp_path):
+    settings = "val: images\nkpt_shape: [2, 3]\n" + NAMES
+    row = f"{ROW} 0.5 0.25 2 0.0 0.0 0"
+    assert yolo(tmp_path, settings, f"{row} 4").labels()[0].keypoints == [0.5, 0.25, 2, 0, 0, 0]
+    with pytest.raises(PipelineError, match="calls for 11 numbers, not 12"):
+        yolo(tmp_path, settings, f"{row} 0.9")
 
 
 @pytest.mark.parametrize(
@@ -75,6 +105,9 @@ def test_a_bad_row_is_named(tmp_path, row, cause):
         "val: ../images\n" + NAMES,
         "val:\xa0images\nnames:\n\xa0\xa00: cat\n\xa0\xa01: dog",
         "valid: lists/val.txt\n" + NAMES,
+        "Train: gone.txt\nValidation: lists/val.txt\nTest: gone.txt\n" + NAMES,
+        "train: images\nval:\n" + NAMES,
+        "night shift: lists/val.txt\npath: .\nlicense: CC BY 4.0\nabout: " + "long " * 99 + "\n" + NAMES,
     ],
 )
 def test_yaml_files_as_people_save_them(tmp_path, settings):
@@ -82,6 +115,64 @@ def test_yaml_files_as_people_save_them(tmp_path, settings):
     dataset = yolo(tmp_path, settings)
     assert dataset.categories == {0: "cat", 1: "dog"}
     assert [(sample.path, sample.labels[0].box) for sample in dataset.samples] == [(tmp_path / "images/a.jpg", BOX)]
+
+
+@pytest.mark.parametrize("split", ["train", "Validation", "batch 2"])
+def test_cvat_exports_for_ultralytics(tmp_path, split):
+    files = {
+        "data.yaml": f"{split}: {split}.txt\nnames:\n  0: cat\n  1: dog\npath: .\n",
+        f"{split}.txt": f"data/images/{split}/day/a.jpg\n",
+        f"images/{split}/day/a.jpg": "",
+        f"labels/{split}/day/a.txt": f"{ROW} 0\n",
+    }
+    write(tmp_path / "export", files)
+    write(tmp_path / "data", files)  # another export, which the prefix must not lead into
+    (sample,) = read_dataset(tmp_path / "export" / "data.yaml").samples
+    assert (sample.path, sample.labels[0].box) == (tmp_path / "export" / "images" / split / "day" / "a.jpg", BOX)
+
+
+def test_a_folder_that_is_really_called_data_wins(tmp_path):
+    write(tmp_path, {"val.txt": "data/images/a.jpg", "data/images/a.jpg": "", "data/labels/a.txt": ROW})
+    assert yolo(tmp_path, "val: val.txt\n" + NAMES).samples[0].path == tmp_path / "data/images/a.jpg"
+
+
+def test_an_export_without_its_images_is_explained(tmp_path):
+    write(tmp_path, {"val.txt": "data/images/val/b.jpg"})
+    with pytest.raises(PipelineError, match=r"none of the images .* such as data/images/val/b.jpg"):
+        yolo(tmp_path, "val: val.txt\n" + NAMES)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "obj.data": "classes = 2\ntrain = data/train.txt\nnames = data/obj.names\nbackup = backup/\n",
+            "obj.names": "cat\ndog\n",
+            "train.txt": "data/obj_train_data/a.jpg\n",
+            "obj_train_data/a.jpg": "",
+            "obj_train_data/a.txt": ROW,
+        },
+        {"classes.txt": "cat\ndog\n", "images/a.jpg": "", "labels/a.txt": ROW, "notes.json": "{}"},
+        {"classes.txt": "cat\r\ndog", "a.jpg": "", "a.txt": ROW},
+    ],
+    ids=["CVAT's YOLO 1.1", "Label Studio", "labels beside the images"],
+)
+def test_exports_without_a_yaml_file(tmp_path, files):
+    write(tmp_path, files)
+    dataset = read_dataset(tmp_path / next(iter(files)))
+    assert dataset.categories == {0: "cat", 1: "dog"}
+    assert [(label.category, label.box) for label in dataset.labels()] == [(1, BOX)]
+
+
+def test_a_split_that_is_asked_for_is_never_swapped_for_another(tmp_path):
+    path = yolo(tmp_path, "Test: images\n" + NAMES).path
+    assert len(read_dataset(path, split="test").samples) == 1
+    with pytest.raises(PipelineError, match=r"no split 'val' \(it has: Test\)"):
+        read_dataset(path, split="val")
+
+
+def test_a_map_of_names_may_leave_ids_out(tmp_path):
+    assert yolo(tmp_path, "val: images\nnames: {7: cat, 1: dog}").categories == {7: "cat", 1: "dog"}
 
 
 def test_roboflow_paths_stay_in_their_download(tmp_path):
@@ -99,7 +190,9 @@ def test_names_stay_text(tmp_path):
     [
         ("val: images", "names must be"),
         ("val: images\nnc: 3\n" + NAMES, "nc is 3"),
-        ("train: images\n" + NAMES, "it has: train"),
+        ("train: images\nnight: images\n" + NAMES, "it has: train, night"),
+        ("val: images\nnc: two", "nc must be"),
+        ("val: images\nnames: [cat, [dog]]", "one name for each class"),
         ("val: gone\n" + NAMES, "does not exist"),
         ("val: labels\n" + NAMES, "no images"),
         ("val: images\nkpt_shape: [2, 3]\n" + NAMES, "calls for 11 numbers"),
@@ -154,7 +247,7 @@ def test_coco_with_quoted_numbers_and_no_optional_fields(tmp_path):
         ({"bbox": [1, 2, 3]}, "bbox must be"),
         ({"bbox": None}, "bbox must hold numbers"),
         ({"segmentation": {"size": [30, 40], "counts": [5, 5]}}, "do not add up"),
-        ({}, "--images DIR"),
+        ({}, "Name their folder with images"),
     ],
 )
 def test_a_bad_coco_file_is_explained(tmp_path, label, cause):
@@ -179,7 +272,10 @@ def test_classes_match_by_name():
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (({1: "cat", 2: "fox"}, [1, 2], ["cat", "dog"]), "labels 'fox', which m does not know.*--by-order.*--classes"),
+        (
+            ({1: "cat", 2: "fox"}, [1, 2], ["cat", "dog"]),
+            "labels 'fox', which m does not know.*by_order=True.*with classes",
+        ),
         (({1: "1-2"}, [1], ["12"]), "does not know"),
         (({1: "cat", 2: "Cat"}, [1, 2], ["cat"]), "more than one class"),
         (({1: "cat"}, [1], ["cat", "dog"], None, True), "as many classes"),
