@@ -1,3 +1,4 @@
+import errno
 import os
 
 import pytest
@@ -61,12 +62,24 @@ def test_a_link_to_a_folder_does_not_rename_that_folders_files(tmp_path):
 
 def test_a_file_named_by_a_number_is_no_webcam(tmp_path):
     (tmp_path / "0").write_bytes(b"\xff\xd8\xff")
+    (tmp_path / "1").write_bytes(b"text")
     assert find(["0", "?"]).inputs == ["./0", "./0"]
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root can read any folder")
-def test_an_unreadable_folder_is_a_failure(tmp_path):
-    (tmp_path / "in/s [2]").chmod(0)
-    last = find(["in"]).inputs[-1]
-    (tmp_path / "in/s [2]").chmod(0o700)
-    assert last.source == "in/s [2]" and "Permission denied" in last.error
+def test_a_glob_follows_links_to_folders_elsewhere(tmp_path):
+    write_all(tmp_path, {"disk/d.jpg": b""})
+    (tmp_path / "in/linked").symlink_to("../disk")
+    assert find(["in/**/d.jpg"]).inputs == ["in/linked/d.jpg"]
+
+
+@pytest.mark.parametrize("source", ["in", "in/**/*.jpg", "in/*/deep/c.jpg"])
+def test_an_unreadable_folder_is_a_failure(source, monkeypatch):
+    def scandir(folder, real=os.scandir):  # permissions would not stop root
+        if folder.endswith("deep"):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        return real(folder)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", scandir)
+        last = find([source]).inputs[-1]
+    assert last.source == "in/s [2]/deep" and "Permission denied" in last.error

@@ -1,16 +1,17 @@
-"""`detect --draw`: a picture for each image and a video for each video."""
+"""Writing a job's drawings: a picture for each image and a video for each video."""
 
 import threading
-from collections import deque
-from collections.abc import Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import cv2
+import numpy as np
 
-from pipeline.concurrency import Budget, cores
+from pipeline.concurrency import Budget, cores, look_ahead
 from pipeline.errors import ImageError
 from pipeline.files import atomic
 from pipeline.images import decode
@@ -22,72 +23,97 @@ from pipeline.video import is_live
 if TYPE_CHECKING:
     from pipeline.outputs.drawing.video import VideoDrawer
 
-_JPEG_SIDE = 65_500
-_SMALL = 1 << 20  # pixels; more than eight threads on such pictures mostly pass the interpreter's lock around
+_MAX_JPEG_SIDE = 65_500
+_MAX_THREADS = 32
+# On small pictures, more threads than these mostly pass the GIL around.
+_SMALL_PICTURE_PIXELS = 1 << 20
+_SMALL_PICTURE_THREADS = 8
 
 
 class Drawings:
-    """Passes results on in order. Whatever precedes a result has been drawn, which `--resume` relies on."""
+    """Draws results as they pass through.
+
+    Args:
+        folder: where the drawings go.
+        names: for each source, its drawing's path within the folder.
+        bit_depth: as the detector was given it, since images are decoded once more.
+        stride: how many frames of a video there are for each result.
+    """
 
     def __init__(self, folder: Path, names: dict[str, str], bit_depth: int | None, stride: int) -> None:
-        self._folder, self._names, self._bit_depth, self._stride = folder, names, bit_depth, stride
-        self._budget, self._few = Budget(MAX_PIXELS), threading.Semaphore(8)
-        self._videos: dict[str, VideoDrawer] = {}
+        self._folder = folder
+        self._names = names
+        self._bit_depth = bit_depth
+        self._stride = stride
+        self._pixel_budget = Budget(MAX_PIXELS)
+        self._small_pictures = threading.Semaphore(_SMALL_PICTURE_THREADS)
+        self._videos: dict[str, VideoDrawer] = {}  # those that are being written, by source
 
     def draw(self, results: Iterable[Result]) -> Generator[Result, None, None]:
-        pending: deque[Future[Result]] = deque()
-        threads = min(cores(), 32)
+        """Yield the results in order, with a `Failure` in place of an image that cannot be drawn.
+
+        When a result is yielded, the drawings of all inputs before it are complete. Resuming relies on that.
+        """
+        threads = min(cores(), _MAX_THREADS)
         pool = ThreadPoolExecutor(threads, "pipeline-draw")
         try:
-            for result in results:
-                moving = isinstance(result, Detections) and result.frame is not None
-                if self._videos and not (isinstance(result, Detections) and result.frame):
-                    self._end_recording()
-                if not moving:
-                    pending.append(pool.submit(self._picture, result))
-                while pending and (moving or len(pending) > 4 * threads or pending[0].done()):
-                    yield pending.popleft().result()
-                if moving and isinstance(result, Detections):
-                    self._frame(result)
-                    yield result
-            self._end_recording()
-            while pending:
-                yield pending.popleft().result()
+            for are_frames, run in groupby(results, _is_frame):
+                if are_frames:
+                    yield from self._draw_frames(run)
+                else:
+                    futures = (pool.submit(self._draw_picture, result) for result in run)
+                    yield from look_ahead(futures, depth=4 * threads)
         finally:
             pool.shutdown(cancel_futures=True)
-            with ExitStack() as ending:  # a stream has no other end than this, while half a file is of no use
+            with ExitStack() as endings:  # a stream has no other end than this, while half a file is of no use
                 for source, video in self._videos.items():
-                    ending.callback(video.close if is_live(source) else video.discard)
+                    endings.callback(video.close if is_live(source) else video.discard)
 
-    def _picture(self, found: Result) -> Result:
+    def _draw_picture(self, found: Result) -> Result:
         if isinstance(found, Failure):
             return found
         source = str(found.source)
         target = self._folder / self._names[source]
+        pixels = found.width * found.height
+        thread_limit = self._small_pictures if pixels < _SMALL_PICTURE_PIXELS else nullcontext()
         try:
-            if max(found.width, found.height) > _JPEG_SIDE and target.suffix.lower() != ".png":
-                raise ImageError(f"JPEG holds at most {_JPEG_SIDE} pixels a side. Convert it to PNG")
-            pixels = found.width * found.height
-            with self._few if pixels < _SMALL else nullcontext(), self._budget.hold(pixels):
-                image = decode.decode(decode.read(source), self._bit_depth)
-                if image.shape[:2] != (found.height, found.width):
-                    raise ImageError("it changed during the job. Run it again")
-                _, encoded = cv2.imencode(target.suffix, annotate(image, found, copy=False))
-                del image
+            with thread_limit, self._pixel_budget.hold(pixels):
+                encoded = self._encoded_picture(found, target.suffix)
         except ImageError as error:
             return Failure(source, f"cannot draw it: {error}")
         with atomic(target) as draft:
             draft.write_bytes(encoded.data)
         return found
 
-    def _frame(self, found: Detections) -> None:
-        source = str(found.source)
-        if source not in self._videos:
-            from pipeline.outputs.drawing.video import VideoDrawer
+    def _encoded_picture(self, found: Detections, suffix: str) -> np.ndarray:
+        if max(found.width, found.height) > _MAX_JPEG_SIDE and suffix.lower() != ".png":
+            raise ImageError(f"JPEG holds at most {_MAX_JPEG_SIDE} pixels a side. Convert it to PNG")
+        image = decode.decode(decode.read(str(found.source)), self._bit_depth)
+        if image.shape[:2] != (found.height, found.width):
+            raise ImageError("it changed during the job. Run it again")
+        _, encoded = cv2.imencode(suffix, annotate(image, found, copy=False))
+        return encoded
 
-            self._videos[source] = VideoDrawer(self._folder / self._names[source], self._stride)
-        self._videos[source].add(found)
+    def _draw_frames(self, frames: Iterable[Result]) -> Iterator[Result]:
+        """Files come one after the other, while the frames of streams come mixed."""
+        from pipeline.outputs.drawing.video import VideoDrawer
 
-    def _end_recording(self) -> None:
-        for source in [source for source in self._videos if not is_live(source)]:
-            self._videos.pop(source).close()
+        for found in frames:
+            assert isinstance(found, Detections)
+            if found.frame == 0:
+                self._finish_video_files()
+            source = str(found.source)
+            if source not in self._videos:
+                self._videos[source] = VideoDrawer(self._folder / self._names[source], self._stride)
+            self._videos[source].add(found)
+            yield found
+        self._finish_video_files()
+
+    def _finish_video_files(self) -> None:
+        for source in list(self._videos):
+            if not is_live(source):
+                self._videos.pop(source).close()
+
+
+def _is_frame(result: Result) -> bool:
+    return isinstance(result, Detections) and result.frame is not None

@@ -1,0 +1,92 @@
+import tracemalloc
+from dataclasses import replace
+
+import cv2
+import numpy as np
+import pytest
+from pycocotools import mask as coco_mask
+
+from pipeline import Detections, Failure, rle
+from pipeline.outputs.drawing.annotate import annotate
+from pipeline.outputs.drawing.files import Drawings
+
+BLANK = np.zeros((100, 200, 3), np.uint8)
+MASK = np.zeros((100, 200), np.uint8)
+MASK[40:60, 20:40] = MASK[45:70, 50:70] = MASK[72:79, 22:30] = 1
+
+
+def found(source="a.jpg", count=1, **more):
+    boxes = np.tile(np.float32([20.1, 40, 70.333, 80]), (count, 1))
+    names = ("cat", "собака")
+    return Detections(boxes, np.float32([0.9] * count), np.ones(count, np.int32), names, 200, 100, source, **more)
+
+
+def marked(result):
+    return annotate(BLANK, result).any(axis=2)
+
+
+def run_lengths(mask):
+    return coco_mask.encode(np.asfortranarray(mask))["counts"].decode()
+
+
+def test_drawings_show_each_kind_of_result_where_it_is():
+    assert not marked(found(count=0)).any()
+    assert marked(found())[60, 20] and marked(found())[30, 30] and not marked(found())[45:75, 25:65].any()
+    assert np.array_equal(marked(found(rle=[run_lengths(MASK)]))[43:77, 24:67], MASK[43:77, 24:67])
+    assert np.array_equal(marked(found(rle=[run_lengths(MASK * 0)])), marked(found()))
+    posed = marked(found(keypoints=np.float32([[[40, 60, 0.9], [55, 60, 0.1]]])))
+    assert posed[60, 40] and not posed[60, 55]
+    turned = marked(found(corners=np.float32([[[20, 60], [45, 40], [70, 60], [45, 80]]])))
+    assert turned[70, 32] and turned[30, 50] and not turned[80, 20]
+    assert not BLANK.any()
+
+
+def test_labels_in_any_script_are_drawn_even_on_a_tiny_image():
+    for name in ("собака", "猫", "قطة", "", "a\nb", "x" * 999):
+        assert annotate(np.zeros((3, 2, 3), np.uint8), replace(found(), names=(name, name))).any()
+
+
+def test_a_name_that_no_font_has_gives_way_to_the_number_of_its_class():
+    unknown = annotate(BLANK, replace(found(), names=("", "\U00014400")))
+    assert np.array_equal(unknown, annotate(BLANK, replace(found(), names=("", "class 1"))))
+
+
+@pytest.mark.parametrize(("columns", "bytes_per_pixel"), [(100, 0.1), (6000, 1.5)])
+def test_a_mask_on_a_large_photo_takes_no_more_memory_than_its_own_pixels(columns, bytes_per_pixel):
+    height, width = 4000, 6000
+    tops = np.arange(columns) * height
+    edges = np.stack([tops + 1, tops + min(columns, height - 1)], axis=1).ravel()
+    masks = rle.encode(edges, np.array([len(edges)]), np.array([height * width]))
+    photo = np.zeros((height, width, 3), np.uint8)
+    result = replace(found(rle=masks), width=width, height=height)
+    annotate(photo, replace(result, rle=None), copy=False)  # loads the fonts
+
+    tracemalloc.start()
+    try:
+        annotate(photo, result, copy=False)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < bytes_per_pixel * height * width
+    assert photo[min(columns, height - 1) - 1, columns - 1].any() and not photo[-1].any()
+
+
+def test_whatever_precedes_a_result_has_been_drawn(tmp_path, monkeypatch):
+    pytest.importorskip("av")
+    monkeypatch.chdir(tmp_path)
+    pictures = [f"{number}.png" for number in range(30)]
+    for name in pictures:
+        cv2.imwrite(name, BLANK)
+    videos = [[found(name, frame=n, time=n / 10, image=BLANK) for n in range(3)] for name in ("a.mp4", "b.mp4")]
+    results = [*map(found, pictures[:20]), *videos[0], *videos[1], Failure("bad.png", "why"), found("gone.png")]
+    results += map(found, pictures[20:])
+    names = {result.source: result.source for result in results}
+
+    passed = []
+    for result in Drawings(tmp_path / "drawn", names, None, 1).draw(results):
+        earlier = {before.source for before in passed if not before.error} - {result.source}
+        assert earlier <= {path.name for path in (tmp_path / "drawn").iterdir()}
+        passed.append(result)
+    assert [result.source for result in passed] == [result.source for result in results]
+    assert [result.source for result in passed if result.error] == ["bad.png", "gone.png"]
+    assert np.array_equal(cv2.imread("drawn/29.png"), annotate(BLANK, found()))
