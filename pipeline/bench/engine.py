@@ -1,7 +1,7 @@
-"""Timing any engine on its own, as trtexec does."""
+"""Timing any engine on its own, as trtexec does. Importing this needs CUDA."""
 
+import gc
 import json
-import re
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,137 +12,167 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.backends.tensorrt.engine import Context, Engine, Shape, open_gpu
-from pipeline.backends.tensorrt.launch import carve
-from pipeline.bench.layers import layer_report
-from pipeline.bench.timing import milliseconds, noise, repeat, spread
+from pipeline.backends.tensorrt.engine import Context, Engine, Port
+from pipeline.bench.layers import Layer, engine_layer
+from pipeline.bench.report import EngineDetails, ModelTiming, Shapes, Split, batch_size
+from pipeline.bench.timing import Spread, milliseconds, model_input, repeat
 from pipeline.errors import PipelineError
 from pipeline.gpu import trt
-from pipeline.gpu.cuda import call, driver
+from pipeline.gpu.cuda import Gpu, call, driver
+from pipeline.gpu.memory import ArrayLayout, PackedArrays
 from pipeline.models.files import EngineFile
 
+_BACK_TO_BACK = 8  # batches that are timed as one
+_ENQUEUE_RUNS = 9
+_PROFILED_RUNS = 10
 
-class Rig:
-    """An engine with its inputs and outputs bound. Needs the GPU's CUDA context to be current."""
 
-    def __init__(self, engine: Engine, shapes: dict[str, Shape], images: np.ndarray | None = None) -> None:
-        gpu, self.context, self.stream = engine.gpu, Context(engine), engine.gpu.stream()
+class EngineTimer:
+    """An engine with its inputs filled and its outputs bound. It and its methods need the GPU's context current."""
+
+    def __init__(self, engine: Engine, shapes: Shapes, photos: np.ndarray | None = None) -> None:
+        self._gpu = engine.gpu
+        self._stream = engine.gpu.stream()
+        self._context = Context(engine)
+        self._batch = batch_size(shapes)
         for name, shape in shapes.items():
-            self.context.reshape(name, shape)
-        blocks = []
-        for ports in (engine.inputs, engine.outputs):
-            layouts = [(self.context.shape(name), port.dtype) for name, port in ports.items()]
-            if any(-1 in shape for shape, _ in layouts):
-                raise PipelineError("an output's size depends on the data. Pad it to a fixed size in the ONNX graph.")
-            block, arrays, addresses, size = carve(gpu, None, layouts)
-            for name, address in zip(ports, addresses, strict=True):
-                self.context.bind(name, address)
-            blocks.append((block, arrays, size))
-        (source, inputs, size_in), (target, self.outputs, size_out) = blocks
-        for array in inputs:
-            array[...] = noise(array.shape, array.dtype) if images is None else np.resize(images, array.shape)
-        self.copy_in = partial(source.upload, self.stream, size_in)
-        self.copy_out = partial(target.download, self.stream, size_out)
-        self.enqueue = partial(self.context.enqueue, self.stream)
-        self.copy_in()
-        self.enqueue()
-        self.stream.synchronize()
-        try:
-            self.compute, self.graph = self.stream.capture(self.enqueue), True
-        except PipelineError:
-            self.compute, self.graph = self.enqueue, False
-        self._events = [call(driver.cuEventCreate, 0) for _ in range(4)]
+            self._context.reshape(name, shape)
+        self._inputs = self._bind(engine.inputs)
+        self._outputs = self._bind(engine.outputs)
+        for array in self._inputs.host:
+            array[...] = model_input(array.shape, array.dtype, photos)
+        self._events = [call(driver.cuEventCreate, 0) for _ in range(4)]  # around and between three steps
         for event in self._events:
-            gpu.own(self, driver.cuEventDestroy, event)
+            engine.gpu.on_release(self, driver.cuEventDestroy, event)
 
-    def on_device(self, *steps: Callable[[], object]) -> list[float]:
-        """The milliseconds that each step keeps the GPU busy."""
-        events = self._events[: len(steps) + 1]
-        call(driver.cuEventRecord, events[0], self.stream.handle)
-        for step, event in zip(steps, events[1:], strict=True):
-            step()
-            call(driver.cuEventRecord, event, self.stream.handle)
-        self.stream.synchronize()
-        return [call(driver.cuEventElapsedTime, *pair) for pair in pairwise(events)]
+        self._enqueue = partial(self._context.enqueue, self._stream)
+        self._inputs.upload(self._stream)
+        self._enqueue()
+        self._stream.synchronize()
+        replay = self._stream.capture(self._enqueue)
+        self.has_cuda_graph = replay is not None
+        self._compute: Callable[[], None] = replay or self._enqueue
 
-    def compute_ms(self, seconds: float) -> float:
-        """The time of one batch when batches follow each other without a gap."""
-        runs = repeat(lambda: self.on_device(lambda: [self.compute() for _ in range(8)])[0], seconds)
-        return float(np.median(runs)) / 8
+    def images_per_second(self, seconds: float) -> float:
+        """The rate of batches that follow each other without a gap, and without copies."""
+
+        def back_to_back() -> None:
+            for _ in range(_BACK_TO_BACK):
+                self._compute()
+
+        times = repeat(partial(self._gpu_ms, back_to_back), seconds)
+        return _BACK_TO_BACK * self._batch * 1000 / float(np.median(times))
+
+    def step_ms(self, seconds: float) -> np.ndarray:
+        """[runs,3]: the GPU's time to copy a batch in, to compute, and to copy the outputs out."""
+        copy_in = partial(self._inputs.upload, self._stream)
+        copy_out = partial(self._outputs.download, self._stream)
+        return np.array(repeat(partial(self._gpu_ms, copy_in, self._compute, copy_out), seconds))
 
     def enqueue_ms(self) -> float:
-        spent = milliseconds(self.compute)
-        self.stream.synchronize()
-        return spent
+        """The host's time to start one batch."""
+        times = []
+        for _ in range(_ENQUEUE_RUNS):
+            times.append(milliseconds(self._compute))
+            self._stream.synchronize()
+        return float(np.median(times))
 
-    def layers(self, runs: int = 10) -> list[dict[str, Any]]:
-        api, times = trt.api(), defaultdict(list)
+    def layers(self) -> list[Layer]:
+        """Profile each layer. The profiler stays attached, so measure this last."""
+        times: dict[str, list[float]] = defaultdict(list)
 
-        class Profiler(api.IProfiler):  # type: ignore[name-defined]
+        class Profiler(trt.api().IProfiler):  # type: ignore[misc]
             def report_layer_time(self, name: str, ms: float) -> None:
                 times[name].append(ms)
 
-        self.context.native.profiler = self._profiler = Profiler()
-        self.context.native.enqueue_emits_profile = False  # with auxiliary streams, 8.6 reports only when asked
-        for _ in range(runs):
-            self.enqueue()
-            self.stream.synchronize()
-            self.context.native.report_to_profiler()
-        inspector = self.context.native.engine.create_engine_inspector()
-        inspector.execution_context = self.context.native  # or dynamic shapes hide the formats
-        described = json.loads(inspector.get_engine_information(api.LayerInformationFormat.JSON), strict=False)
-        details = {layer["Name"]: layer for layer in described["Layers"] if isinstance(layer, dict)}
-        return [
-            {"name": name, **_kind(details.get(name, {})), "ms": float(np.median(values)) * len(values) / runs}
-            for name, values in times.items()
-        ]
+        self._profiler = Profiler()
+        native = self._context.native
+        native.profiler = self._profiler
+        native.enqueue_emits_profile = False  # with auxiliary streams, 8.6 reports only when asked
+        for _ in range(_PROFILED_RUNS):
+            self._enqueue()
+            self._stream.synchronize()
+            native.report_to_profiler()
+
+        descriptions = self._layer_descriptions()
+        layers = []
+        for name, values in times.items():
+            calls_per_run = len(values) / _PROFILED_RUNS
+            layers.append(engine_layer(name, descriptions.get(name, {}), float(np.median(values)) * calls_per_run))
+        return layers
+
+    def _bind(self, ports: dict[str, Port]) -> PackedArrays:
+        layouts = [ArrayLayout(self._context.shape(name), port.dtype) for name, port in ports.items()]
+        if any(-1 in layout.shape for layout in layouts):
+            raise PipelineError("an output's size depends on the data. Pad it to a fixed size in the ONNX graph.")
+        arrays = PackedArrays(self._gpu, layouts)
+        for name, pointer in zip(ports, arrays.pointers, strict=True):
+            self._context.bind(name, pointer)
+        return arrays
+
+    def _gpu_ms(self, *steps: Callable[[], object]) -> list[float]:
+        """The time for which each step keeps the GPU busy."""
+        events = self._events[: len(steps) + 1]
+        call(driver.cuEventRecord, events[0], self._stream.handle)
+        for step, event in zip(steps, events[1:], strict=True):
+            step()
+            call(driver.cuEventRecord, event, self._stream.handle)
+        self._stream.synchronize()
+        return [call(driver.cuEventElapsedTime, start, end) for start, end in pairwise(events)]
+
+    def _layer_descriptions(self) -> dict[str, dict[str, Any]]:
+        native = self._context.native
+        inspector = native.engine.create_engine_inspector()
+        inspector.execution_context = native  # or dynamic shapes hide the formats
+        text = inspector.get_engine_information(trt.api().LayerInformationFormat.JSON)
+        layers = json.loads(text, strict=False)["Layers"]
+        return {layer["Name"]: layer for layer in layers if isinstance(layer, dict)}
 
 
-def _kind(layer: dict[str, Any]) -> dict[str, str]:
-    """Engines that other tools built mostly keep only their layers' names."""
-    first = (layer.get("Inputs") or layer.get("Outputs") or [{}])[0]
-    kinds = f"{first.get('Format/Datatype')} {layer.get('Weights', {}).get('Type')}"
-    found = re.search(r"int8|fp16|half|fp32|float|int32|int64|fp8|bool", kinds.lower())
-    precision = {"half": "fp16", "float": "fp32"}.get(found[0], found[0]) if found else "unknown"
-    return {"type": layer.get("LayerType", "unknown"), "precision": precision}
-
-
-def bench_engine(
-    path: Path,
-    ordinal: int,
-    batch: int | None,
-    shapes: dict[str, Shape],
-    images: np.ndarray | None,
-    seconds: float,
-    layers: bool,
-) -> dict[str, Any]:
-    gpu = open_gpu(ordinal)
-    free, start = gpu.memory()[0], time.perf_counter()
+def time_engine(
+    path: Path, gpu: Gpu, *, batch: int | None, shapes: Shapes, photos: np.ndarray | None, seconds: float, layers: bool
+) -> ModelTiming:
+    """Load an engine and time it. An input without one of the `shapes` gets the one it was tuned for, at `batch`."""
+    gc.collect()  # a model that is freed meanwhile would be taken off this one's memory
+    free_before, _ = gpu.memory()
+    start = time.perf_counter()
     engine = Engine(EngineFile.read(path), gpu)
     load_seconds = time.perf_counter() - start
-    if unknown := shapes.keys() - engine.inputs.keys():
-        raise PipelineError(f"the engine has no input {unknown.pop()!r}; it has {', '.join(engine.inputs)}")
-    chosen = {}
+    shapes = _input_shapes(engine, batch, shapes)
+    sidecar = engine.file.sidecar
+
+    with gpu.current():
+        timer = EngineTimer(engine, shapes, photos)
+        free_after, _ = gpu.memory()
+        step_ms = timer.step_ms(seconds / 2)
+        copy_in, compute, copy_out = np.median(step_ms, axis=0).tolist()
+        details = EngineDetails(
+            precision=sidecar.precision if sidecar else None,
+            cuda_graph=timer.has_cuda_graph,
+            split_ms=Split(timer.enqueue_ms(), copy_in, compute, copy_out),
+            gpu_memory_mib=(free_before - free_after) / 2**20,
+        )
+        return ModelTiming(
+            backend=f"TensorRT {trt.api().__version__} on {gpu.name}",
+            shapes=shapes,
+            images_per_second=timer.images_per_second(seconds / 2),
+            latency_ms=Spread.of(step_ms.sum(axis=1).tolist()),
+            load_seconds=load_seconds,
+            layers=timer.layers() if layers else None,
+            engine=details,
+        )
+
+
+def _input_shapes(engine: Engine, batch: int | None, given: Shapes) -> Shapes:
+    for name in given:
+        if name not in engine.inputs:
+            raise PipelineError(f"the engine has no input {name!r}; it has {', '.join(engine.inputs)}")
+    shapes = {}
     for name, port in engine.inputs.items():
-        shape = chosen[name] = shapes.get(name) or ((batch, *port.usual[1:]) if batch else port.usual)
+        shape = given.get(name, port.usual)
+        if batch and shape:
+            shape = (batch, *shape[1:])
         if len(shape) != len(port.most) or np.less(shape, port.least).any() or np.greater(shape, port.most).any():
             raise PipelineError(f"{name} takes shapes from {port.least} to {port.most}, not {shape}. Build for it.")
-    count = next((shape[0] for shape in chosen.values() if shape), 1)
-    with gpu.current():
-        rig = Rig(engine, chosen, images)
-        used = free - gpu.memory()[0]
-        parts = np.array(repeat(partial(rig.on_device, rig.copy_in, rig.compute, rig.copy_out), seconds / 2))
-        copy_in, compute, copy_out = np.median(parts, axis=0).tolist()
-        enqueue = float(np.median([rig.enqueue_ms() for _ in range(9)]))
-        report = {
-            "backend": f"TensorRT {trt.api().__version__} on {gpu.name}",
-            "precision": engine.file.sidecar and engine.file.sidecar.precision,
-            "shapes": chosen,
-            "cuda_graph": rig.graph,
-            "images_per_second": count * 1000 / rig.compute_ms(seconds / 2),
-            "latency_ms": spread(parts.sum(axis=1).tolist()),
-            "split_ms": {"enqueue": enqueue, "copy_in": copy_in, "compute": compute, "copy_out": copy_out},
-            "gpu_memory_mib": used / 2**20,
-            "load_seconds": load_seconds,
-        }
-        return report | (layer_report(rig.layers()) if layers else {})
+        shapes[name] = shape
+    return shapes

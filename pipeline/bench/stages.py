@@ -1,98 +1,118 @@
 """Where the time goes between files and records: each stage alone, then all of them overlapped."""
 
+import math
 import tempfile
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import cycle
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import cycle, islice
+from pathlib import Path
+from typing import IO, NamedTuple
 
-from pipeline.backends.inputs import fit
-from pipeline.backends.onnxruntime.backend import OnnxBackend
+import numpy as np
+
+from pipeline.backends import open_backend
+from pipeline.backends.base import Backend, BackendOptions
+from pipeline.backends.request import min_scores_for, wanted_classes
+from pipeline.bench.report import StageTiming
 from pipeline.detector import Detector
-from pipeline.errors import PipelineError
-from pipeline.geometry import to_planes
-from pipeline.images.decode import read
+from pipeline.errors import ImageError, PipelineError
+from pipeline.geometry import letterbox
+from pipeline.images import decode
 from pipeline.outputs.records import json_line, record
-from pipeline.results import Detections
+from pipeline.video import public_name
 
-Value = TypeVar("Value")
-Clock = Callable[[str, Callable[[], Any]], Any]
 STAGES = ("read", "decode", "preprocess", "inference", "write")
+_LEAST_SAMPLE = 8  # images
+_LEAST_STREAM = 100_000  # images; so many that the start and the end of a stream do not count
 
 
-def first_images(detector: Detector, paths: Sequence[str]) -> list[str]:
-    """A few whole batches of the first files that can be read."""
-    tried = list(detector.stream(paths[: max(8, 4 * detector.batch)]))
-    sample = [result.source for result in tried if result.source and not result.error]
-    if not sample:
-        raise PipelineError(f"{tried[0].source}: {tried[0].error}" if tried else "the source holds no image")
-    return (sample * detector.batch)[: -(-len(sample) // detector.batch) * detector.batch]
+class StagesAndPhotos(NamedTuple):
+    timing: StageTiming
+    photos: np.ndarray  # FP32 [N,3,H,W]: the first images, letterboxed, to time the model alone on
 
 
-def bench_stages(detector: Detector, paths: Sequence[str], sample: list[str], seconds: float) -> dict[str, Any]:
-    """Milliseconds per image of each stage run on its own on `sample`, and the rate of the whole on `paths`."""
-    backend, spent = detector._open(), Counter[str]()
+class _Stopwatch:
+    """Adds up the time of each stage. A stage begins where the one before it ended."""
 
-    def clock(stage: str, work: Callable[[], Value]) -> Value:
-        start, value = time.perf_counter(), work()
-        spent[stage] += time.perf_counter() - start  # type: ignore[assignment]
-        return value
+    def __init__(self) -> None:
+        self.seconds = dict.fromkeys(STAGES, 0.0)
+        self._last = time.perf_counter()
 
-    with tempfile.TemporaryFile() as sink:
-
-        def write(results: list[Detections]) -> None:
-            sink.writelines(json_line(record(result)) for result in results)
-
-        step = _on_cpu if isinstance(backend, OnnxBackend) else _on_gpu
-        for _ in range(2):  # the first round warms up
-            spent.clear()
-            for first in range(0, len(sample), detector.batch):
-                files: list[bytes] = clock("read", partial(list, map(read, sample[first : first + detector.batch])))
-                clock("write", partial(write, step(detector, backend, files, clock)))
-
-        detector.warm_up()
-        start, done = time.perf_counter(), 0
-        for result in detector.stream(path for path in cycle(paths)):
-            sink.write(json_line(record(result)))
-            done += 1
-            if (elapsed := time.perf_counter() - start) > seconds:
-                break
-    return {
-        "stage_ms_per_image": {stage: spent[stage] * 1000 / len(sample) for stage in STAGES},
-        "end_to_end_images_per_second": done / elapsed,
-    }
+    def stage_ended(self, stage: str) -> None:
+        now = time.perf_counter()
+        self.seconds[stage] += now - self._last
+        self._last = now
 
 
-def _on_cpu(detector: Detector, backend: Any, files: list[bytes], clock: Clock) -> list[Detections]:
-    canvas = detector.spec.canvas
-    fitted = clock("decode", lambda: [fit(file, canvas, None) for file in files])
-    planes = clock("preprocess", lambda: [to_planes(pixels, at, canvas.pad) for pixels, at in fitted])
-    each = [[i] for i in range(len(files))] if canvas.smaller else [list(range(len(files)))]
-    work = (backend.infer([planes[i] for i in group], [fitted[i].at for i in group], True) for group in each)
-    return clock("inference", lambda: [result for results in work for result in results])
+def time_stages(model: Path, paths: list[str], device: str | int, batch: int | None, seconds: float) -> StagesAndPhotos:
+    """Time each stage on the first few batches of `paths`, and then the whole way on all of them for `seconds`."""
+    with tempfile.TemporaryFile() as records:
+        with closing(open_backend(model, BackendOptions(device=device, batch=batch))) as backend:
+            backend.warm_up()
+            sample = _usable_sample(paths, backend.batch)
+            _stage_ms_per_image(backend, sample, records)  # warms up
+            stage_ms = _stage_ms_per_image(backend, sample, records)
+            photos = _letterboxed(backend, sample[: max(_LEAST_SAMPLE, backend.batch)])
+        del backend  # frees its memory for the detector
+        with Detector(model, device=device, batch=batch) as detector:
+            detector.warm_up()
+            rate = _end_to_end_rate(detector, paths, records, seconds)
+    return StagesAndPhotos(StageTiming(stage_ms, rate), photos)
 
 
-def _on_gpu(detector: Detector, backend: Any, files: list[bytes], clock: Clock) -> list[Detections]:
-    canvas, results = detector.spec.canvas, []
+def _usable_sample(paths: list[str], batch: int) -> list[str]:
+    """A few whole batches of the first files that are images. Some are repeated to fill the last batch."""
+    usable = []
+    problems = []
+    for path in paths:
+        try:
+            decode.decode(decode.read(path))
+        except ImageError as error:
+            problems.append(f"{public_name(path)}: {error}")
+            continue
+        usable.append(path)
+        if len(usable) == max(_LEAST_SAMPLE, 4 * batch):
+            break
+    if not usable:
+        raise PipelineError(problems[0])
+    whole_batches = math.ceil(len(usable) / batch) * batch
+    return list(islice(cycle(usable), whole_batches))
 
-    def preprocess() -> None:
-        stager.hand_over(runner.stream)
-        runner.load(images, placements)
-        runner.enqueue_letterbox()
-        runner.stream.synchronize()
 
-    def infer() -> list[Detections]:
-        runner.enqueue_inference()
-        runner.stream.synchronize()
-        return runner.unpack(placements)
+def _stage_ms_per_image(backend: Backend, sample: list[str], records: IO[bytes]) -> dict[str, float]:
+    min_scores = min_scores_for(backend.thresholds.conf, wanted_classes(backend.spec.names, None))
+    stopwatch = _Stopwatch()
+    for start in range(0, len(sample), backend.batch):
+        paths = sample[start : start + backend.batch]
+        files = [decode.read(path) for path in paths]
+        stopwatch.stage_ended("read")
+        found = backend.run(files, min_scores, alone=True, stage_ended=stopwatch.stage_ended)
+        for index, path in enumerate(paths):
+            records.write(json_line(record(found.image(index, path))))
+        stopwatch.stage_ended("write")
+    return {stage: seconds * 1000 / len(sample) for stage, seconds in stopwatch.seconds.items()}
 
-    with backend.gpu.current(), backend.stagers.lend() as stager, backend.runners.lend() as runner:
-        groups = backend.stage(stager, files, True, {})
-        for ready in filter(None, iter(lambda: clock("decode", partial(next, groups, None)), None)):
-            _, images, places = zip(*ready, strict=True)
-            placements = [at._replace(canvas_width=canvas.width, canvas_height=canvas.height) for at in places]
-            clock("preprocess", preprocess)
-            results += clock("inference", infer)
-    return results
+
+def _letterboxed(backend: Backend, paths: Sequence[str]) -> np.ndarray:
+    full_canvas = replace(backend.spec.canvas, smaller=())
+    photos = []
+    for path in paths:
+        planes, _ = letterbox(decode.decode(decode.read(path)), full_canvas)
+        photos.append(planes)
+    return np.stack(photos)
+
+
+def _end_to_end_rate(detector: Detector, paths: list[str], records: IO[bytes], seconds: float) -> float:
+    """Images per second, over and over through `paths`. They go in as a list, as a detection job's do."""
+    inputs = paths * math.ceil(_LEAST_STREAM / len(paths))
+    count = 0
+    start = time.perf_counter()
+    while True:
+        for result in detector.stream(inputs):
+            records.write(json_line(record(result)))
+            count += 1
+            elapsed = time.perf_counter() - start
+            if elapsed > seconds:
+                return count / elapsed

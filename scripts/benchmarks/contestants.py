@@ -5,6 +5,8 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import cache
 from itertools import cycle, islice
 from pathlib import Path
@@ -13,6 +15,8 @@ from typing import Any
 import numpy as np
 
 from pipeline import Detector
+from pipeline.backends import open_backend
+from pipeline.backends.base import BackendOptions
 from pipeline.geometry import letterbox
 from pipeline.images import decode
 from pipeline.outputs.records import json_line, record
@@ -115,32 +119,31 @@ def agreement(ours: list[Record], theirs: list[Record]) -> float:
 def engine_alone(model: Path, folder: Path, seconds: float, batch: int = 32) -> Callable[[], float]:
     """On real photos that are on the GPU already."""
     from pipeline.backends.tensorrt.engine import open_engine
-    from pipeline.bench.engine import Rig
+    from pipeline.bench.engine import EngineTimer
 
     engine, canvas = open_engine(model, 0), Canvas(640, 640)
     images = np.stack([letterbox(decode.decode(decode.read(path)), canvas)[0] for path in files(folder)[:batch]])
     with engine.gpu.current():
-        rig = Rig(engine, {"images": images.shape}, images)
+        timer = EngineTimer(engine, {"images": images.shape}, images)
 
     def measure() -> float:
         with engine.gpu.current():
-            return batch * 1000 / rig.compute_ms(seconds)
+            return timer.images_per_second(seconds)
 
     return measure
 
 
-def decoder_alone(detector: Detector, folder: Path, seconds: float) -> float:
-    """The detector's reading and JPEG decoding, with as many batches in flight."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    backend: Any = detector._open()
+def decoder_alone(model: Path, folder: Path, seconds: float) -> float:
+    """The back end's reading and JPEG decoding, with as many batches in flight as it has when it detects."""
     paths = files(folder)
+    with closing(open_backend(model, BackendOptions())) as backend, ThreadPoolExecutor(backend.workers) as threads:
+        from pipeline.backends.tensorrt.backend import TensorRTBackend
 
-    def decoded() -> Iterator[Any]:
-        with backend.gpu.current(), backend.stagers.lend() as stager:
+        assert isinstance(backend, TensorRTBackend)
+        backend.warm_up()
+
+        def decoded() -> Iterator[int]:
             for start in cycle(range(0, len(paths) - 31, 32)):
-                for ready in backend.stage(stager, paths[start : start + 32], False, {}):
-                    yield from ready
+                yield from range(backend.decode_only(paths[start : start + 32]))
 
-    with ThreadPoolExecutor(backend.workers) as threads:
         return sum(threads.map(lambda _: rate(decoded(), seconds), range(backend.workers)))

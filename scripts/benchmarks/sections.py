@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any
 from unittest.mock import patch
 
 from pipeline import Detector
-from pipeline.bench.timing import milliseconds, repeat, spread
+from pipeline.bench.timing import Spread, milliseconds, repeat
 from pipeline.images import decode
 from pipeline.outputs.records import record
 from scripts.benchmarks import contestants as c
@@ -65,7 +65,7 @@ class Sections:
                 ultralytics=partial(c.through_ultralytics, best, self._coco, 2 * self.seconds),
                 expert=lambda: c.rate(c.written(expert.stream(paths), self._out), 60),
                 engine_alone=c.engine_alone(ours, self._coco, self.seconds / 2),
-                decoder_alone=partial(c.decoder_alone, detector, self._coco, self.seconds / 2),
+                decoder_alone=partial(c.decoder_alone, ours, self._coco, self.seconds / 2),
             )
         return {**rates, "agreement": agreement, "ultralytics_by_engine": {p.stem: r for p, r in by_batch.items()}}
 
@@ -109,7 +109,7 @@ class Sections:
             times: dict[str, list[float]] = {name: [] for name in calls}
             for name in list(calls) * self.rounds:
                 times[name] += repeat(partial(milliseconds, calls[name]), self.seconds / 2)
-        return {name: spread(values) for name, values in times.items()}
+        return {name: asdict(Spread.of(values)) for name, values in times.items()}
 
     def startup(self) -> Section:
         """From the start of a process to its first output, and to its end, for one image."""
