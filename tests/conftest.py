@@ -10,6 +10,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from pipeline.cli import main
 from tests.support import DEMO, data
@@ -40,8 +41,9 @@ def made(models_folder):
         words = [flag.name if isinstance(flag, Path) else str(flag) for flag in flags]
         tag = "-" + hashlib.sha256(" ".join(words).encode()).hexdigest()[:6] if flags else ""
         target = models_folder / f"{source.stem}{tag}{suffix}"
-        if not target.exists():
-            assert main([command, str(source), "-o", str(target), *map(str, flags)]) == 0
+        with FileLock(f"{target}.lock"):  # runs side by side may share the folder
+            if not target.exists():
+                assert main([command, str(source), "-o", str(target), *map(str, flags)]) == 0
         return target
 
     return make

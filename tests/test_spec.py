@@ -3,6 +3,7 @@
 import json
 import random
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 
@@ -11,10 +12,11 @@ from pipeline import spec as specs
 from pipeline.build.int8 import calibration
 from pipeline.build.int8.qdq import Setting
 from pipeline.files import atomic
-from pipeline.spec import Canvas, Origin, Sidecar, Spec
-from tests.support import ROOT
+from pipeline.spec import Canvas, Origin, Sidecar, Spec, Thresholds
+from tests.support import DEMO, ROOT
 
 SPEC = Spec("YOLOv8", ("猫", "=1"), Canvas(640, 640, smaller=((480, 640),)), 2000, 8400, Origin("a.pt", "00"))
+SPEC = replace(SPEC, thresholds=Thresholds(max_det=100))
 SIDECAR = Sidecar(SPEC, Origin("a.onnx", "11"), "int8", 32, 3, "8.6.0", "H100", "9.0", 4, "22")
 
 
@@ -66,7 +68,7 @@ def test_no_damage_to_a_description_raises_anything_else():
 
 @pytest.mark.parametrize("keep", [0, 0.001, 0.5, 0.99995])
 def test_a_truncated_onnx_file_gives_one_message(exported, tmp_path, keep):
-    whole = exported("yolov8n.pt").read_bytes()
+    whole = exported(DEMO).read_bytes()
     (tmp_path / "cut.onnx").write_bytes(whole[: int(len(whole) * keep)])
     with pytest.raises(PipelineError, match=r"cut\.onnx.*again"):
         Detector(tmp_path / "cut.onnx")

@@ -5,31 +5,33 @@ import json
 import shutil
 from dataclasses import replace
 
+import onnx
 import pytest
 
 from pipeline import Detector, PipelineError
 from pipeline import spec as specs
 from pipeline.models.files import read_sidecar
-from tests.support import cli, fake_engine, photos, reference, share_found
+from pipeline.outputs.records import record
+from tests.support import DEMO, SCENES, cli, fake_engine, photos, reference, share_found
 
 
 def one_message(engine):
-    done = cli("detect", photos()[0], "--model", engine)
+    done = cli("detect", SCENES[0], "--model", engine)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1), done.stderr
     return done.stderr
 
 
 @pytest.mark.parametrize(("plan", "cause"), [(b"pl", "truncated to 2 of 4"), (b"", "truncated"), (b"plop", "damaged")])
 def test_a_damaged_engine_gives_the_command_that_rebuilds_it(exported, tmp_path, plan, cause):
-    engine = fake_engine(tmp_path / "my model.engine", exported("yolov8n.pt"))
+    engine = fake_engine(tmp_path / "my model.engine", exported(DEMO))
     engine.write_bytes(plan)
     message = one_message(engine)
-    assert cause in message and f"build {tmp_path}/yolov8n.onnx -o '{engine}' --fp16 --batch 32" in message
+    assert cause in message and f"build {tmp_path}/demo.onnx -o '{engine}' --fp16 --batch 32" in message
 
 
 @pytest.fixture
-def copy(exported, built, tmp_path):
-    original = built(exported("yolov8n.pt"))
+def copy(exported, tuned, tmp_path):
+    original = tuned(exported(DEMO))
     shutil.copy(specs.sidecar_path(original), tmp_path / "copy.engine.json")
     return shutil.copy(original, tmp_path / "copy.engine")
 
@@ -59,11 +61,22 @@ def test_a_plan_that_tensorrt_rejects_gives_the_command_too(copy, sidecar):
 
 
 @pytest.mark.gpu
-def test_a_bare_plan_with_the_four_outputs_runs(copy):
+def test_one_of_our_engines_is_not_guessed_at_without_its_sidecar(copy):
     specs.sidecar_path(copy).unlink()
-    with Detector(copy) as detector:
-        assert share_found(detector.stream(photos()), reference("yolov8n"), 0.9) >= 0.95
-    assert "another tool" in cli("inspect", copy).stdout
+    assert "needs copy.engine.json" in one_message(copy)
+
+
+@pytest.mark.gpu
+def test_another_tools_plan_with_the_four_outputs_runs(exported, built, models_folder, tmp_path):
+    graph = models_folder / "anonymous.onnx"
+    if not graph.exists():
+        model = onnx.load(exported(DEMO))
+        del model.metadata_props[:]
+        graph.write_bytes(model.SerializeToString().replace(b"cand_", b"best_"))
+    plan = shutil.copy(built(graph), tmp_path / "bare.engine")
+    with Detector(exported(DEMO)) as on_cpu, Detector(plan) as on_gpu:
+        assert share_found(on_gpu.stream(SCENES), map(record, on_cpu.stream(SCENES)), 0.9) >= 0.95
+    assert "another tool" in cli("inspect", plan).stdout
 
 
 @pytest.mark.gpu

@@ -1,15 +1,15 @@
 """Engines of every kind of graph find what ONNX Runtime finds with the same file."""
 
+import cv2
 import numpy as np
 import pytest
 
 from pipeline import Detector
 from pipeline.outputs.records import record
 from tests import seeded
-from tests.support import ROOT, corner_gap, data, photos, share_found
+from tests.support import DEMO, SCENES, assert_same, corner_gap, data, photos, share_found
 
 pytestmark = pytest.mark.gpu
-SCENES = sorted((ROOT / "samples" / "images").iterdir())
 
 
 def compare(graph, engine, inputs, overlap=0.9, least=0.95):
@@ -21,9 +21,22 @@ def compare(graph, engine, inputs, overlap=0.9, least=0.95):
 
 
 @pytest.mark.parametrize("flags", [(), ("--nms", "onnx")], ids=["efficient", "onnx"])
-def test_the_demo_with_either_tail(exported, built, flags):
-    graph = exported(ROOT / "weights" / "demo.pt", *flags)
-    compare(graph, built(graph), SCENES)
+def test_the_demo_with_either_tail(exported, built, tuned, flags):
+    graph = exported(DEMO, *flags)
+    compare(graph, built(graph) if flags else tuned(graph), SCENES)
+
+
+@pytest.mark.parametrize(("limit", "size"), [("FILE_BYTES", 60_000), ("PIXEL_BYTES", 2_000_000)])
+def test_a_batch_that_does_not_fit_at_once_gives_the_same(exported, tuned, monkeypatch, limit, size):
+    inputs = [*SCENES[:9], b"text", cv2.imread(str(SCENES[0])), SCENES[9].read_bytes(), *SCENES[:5]]
+    with Detector(tuned(exported(DEMO))) as detector:
+        wanted = list(detector.stream(inputs))
+    monkeypatch.setattr(f"pipeline.backends.tensorrt.staging.{limit}", size)
+    with Detector(tuned(exported(DEMO)), batch=2) as detector:
+        found = list(detector.stream(inputs))
+    assert found.pop(9).error == wanted.pop(9).error
+    for pair in zip(found, wanted, strict=True):
+        assert_same(*pair)
 
 
 def test_aspect_ratio_canvases(exported, built):
@@ -38,7 +51,7 @@ def test_yolov7_on_a_canvas_that_is_not_square(exported, built, name):
 
 
 def test_an_end_to_end_head(exported, built):
-    graph = exported("yolo26n")
+    graph = exported("yolo26n", "--nms", "none")
     compare(graph, built(graph), seeded.scenes(), 0.7, 0.8)
 
 

@@ -8,7 +8,7 @@ import simplejpeg
 from PIL import Image
 
 from pipeline.images.jpeg import gpu_header, layout
-from tests.support import photos
+from tests.support import SCENES, photos
 
 pytestmark = pytest.mark.gpu
 
@@ -36,7 +36,7 @@ def by_libjpeg(file):
 
 
 def forms():
-    photo, flat = Image.open(photos()[0]), Image.new("RGB", (900, 700), "grey")
+    photo, flat = Image.open(SCENES[1]), Image.new("RGB", (900, 700), "grey")
     for image in (photo, photo.convert("L"), photo.resize((17, 23)), photo.resize((2001, 1499)), flat):
         for options in (
             {"subsampling": 0, "quality": 100},
@@ -50,14 +50,19 @@ def forms():
 
 
 def test_whole_files_pass():
-    files = [*forms(), *(path.read_bytes() for path in photos(404))]
-    files = [file for file in [*files, files[0] + b"trailer\xff\xd9"] if gpu_header(file)]
-    assert len(files) > 420 and all(by_kernel(files))
+    files = list(forms())
+    files.append(files[0] + b"trailer\xff\xd9")
+    assert all(map(gpu_header, files)) and all(by_kernel(files))
+
+
+def test_other_encoders_files_pass():
+    files = [file for file in (path.read_bytes() for path in photos(404)) if gpu_header(file)]
+    assert len(files) > 395 and all(by_kernel(files))
 
 
 def test_whatever_libjpeg_finds_damaged_is_caught():
     random, damaged = np.random.default_rng(0), []
-    for file in [*forms(), *(path.read_bytes() for path in photos(15))]:
+    for file in [*forms(), *(path.read_bytes() for path in SCENES[:15])]:
         start = layout(file).segments[-1][2]
         at = int(random.integers(start, len(file) - 3))
         junk = random.bytes(300).replace(b"\xff", b"a")

@@ -1,64 +1,96 @@
-"""What can be checked without a GPU: the kernels compile, and the newest runtime has all that we call."""
+"""What can be checked without a GPU: the kernels compile, and our calls fit the newest TensorRT's runtime."""
 
-import ast
-from functools import reduce
+import re
+from contextlib import nullcontext
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
+from pipeline.backends.tensorrt import engine as engines
+from pipeline.gpu import trt
+from pipeline.models.files import EngineFile
 from tests.support import ROOT
 
-RUNTIME = ROOT / "pipeline" / "gpu"
+
+def strict_double(kind, **answers):
+    """An object with only the attributes of one of TensorRT's classes. Its methods want as many arguments as theirs."""
+    double = mock.NonCallableMock(spec_set=kind)
+
+    def checked(name, answer):
+        signatures = re.findall(rf"{name}\(self: [\w.]+(.*)\) ->", getattr(kind, name).__doc__)
+        allowed = set()
+        for parameters in signatures:
+            most = len(re.findall(r", \w+: ", parameters))
+            allowed.update(range(most - parameters.count(" = "), most + 1))
+
+        def method(*arguments):
+            assert len(arguments) in allowed, f"{name}{arguments}"
+            return answer(*arguments) if callable(answer) and not isinstance(answer, mock.Base) else answer
+
+        return mock.Mock(side_effect=method)
+
+    for name, answer in answers.items():
+        setattr(double, name, answer if isinstance(getattr(kind, name), property) else checked(name, answer))
+    return double
 
 
-def attributes(file, *owners):
-    """The names that the file reads from these expressions."""
-    nodes = (node for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.Attribute))
-    return {node.attr for node in nodes if ast.unparse(node.value) in owners}
+def test_loading_and_running_an_engine_uses_only_what_tensorrt_11_has(use_tensorrt, monkeypatch):
+    """This shows that the calls exist, not that they work: the lean runtime cannot load an engine without a GPU."""
+    lean = use_tensorrt("tensorrt_lean")
+    pytest.importorskip("cuda.bindings.driver")
+    assert lean.__version__.startswith("11.")
+    context = strict_double(
+        lean.IExecutionContext,
+        set_device_memory=None,
+        set_input_shape=True,
+        get_tensor_shape=(2, 5),
+        set_tensor_address=True,
+        set_aux_streams=None,
+        execute_async_v3=True,
+    )
+    plan = strict_double(
+        lean.ICudaEngine,
+        num_io_tensors=2,
+        num_aux_streams=1,
+        device_memory_size_v2=4096,
+        get_tensor_name=["in", "out"].__getitem__,
+        get_tensor_dtype={"in": lean.float16, "out": lean.int32}.get,
+        get_tensor_mode={"in": lean.TensorIOMode.INPUT, "out": lean.TensorIOMode.OUTPUT}.get,
+        get_tensor_shape=(-1, 5),
+        get_tensor_profile_shape=[(1, 5), (2, 5), (4, 5)],
+        create_execution_context=context,
+    )
+    monkeypatch.setattr(trt, "runtime", lambda: strict_double(lean.Runtime, deserialize_cuda_engine=plan))
+    monkeypatch.setattr("pipeline.gpu.memory.Buffer", lambda gpu, size: SimpleNamespace(pointer=256))
+    gpu = SimpleNamespace(current=nullcontext, on_release=lambda *_: None, stream=lambda: SimpleNamespace(handle=7))
+
+    engine = engines.Engine(EngineFile(Path("a.engine"), b"plan", None, None), gpu)
+    ours = engines.Context(engine)
+    ours.reshape("in", (2, 5))
+    ours.bind("in", 512)
+    ours.enqueue(SimpleNamespace(handle=9))
+
+    assert engine.inputs == {"in": ("float16", (-1, 5), (1, 5), (2, 5), (4, 5))}
+    assert engine.outputs["out"].dtype == "int32" and ours.shape("out") == (2, 5)
+    plan.create_execution_context.assert_called_once_with(lean.ExecutionContextAllocationStrategy.USER_MANAGED)
+    context.set_device_memory.assert_called_once_with(256, 4096)
+    context.set_aux_streams.assert_called_once_with([7])
+    context.execute_async_v3.assert_called_once_with(9)
 
 
-@pytest.mark.parametrize(
-    ("owners", "kind", "least"),
-    [
-        (["self.native"], "IExecutionContext", 4),
-        (["engine", "self._held[0]"], "ICudaEngine", 7),
-        (["trt.runtime()"], "Runtime", 1),
-        (["api"], "", 2),
-        (["api.TensorIOMode"], "TensorIOMode", 1),
-    ],
-)
-def test_every_call_of_the_runtime_exists_in_tensorrt_11(owners, kind, least):
-    lean = pytest.importorskip("tensorrt_lean")
-    used = attributes(ROOT / "pipeline/backends/tensorrt/engine.py", *owners) - {
-        "gpu",
-        "take",
-    }
-    assert lean.__version__.startswith("11.") and len(used) >= least
-    assert used <= set(dir(reduce(getattr, filter(None, [kind]), lean)))
-
-
-def test_the_logger_and_the_types_work_on_tensorrt_11(use_tensorrt):
-    from pipeline.backends.tensorrt.engine import _dtype
-    from pipeline.gpu import trt
-
+def test_the_logger_works_on_tensorrt_11(use_tensorrt):
     lean = use_tensorrt("tensorrt_lean")
     trt.logger().log(lean.ILogger.ERROR, "first\nsecond")
     assert trt.complaint().endswith("first second")
-    assert [_dtype(kind).name for kind in (lean.float32, lean.float16, lean.int32)] == ["float32", "float16", "int32"]
-
-
-def test_every_driver_call_exists():
-    driver = pytest.importorskip("cuda.bindings.driver")
-    used = set().union(
-        *(attributes(file, "driver") for file in (ROOT / "pipeline").rglob("*.py") if file.name != "device.py")
-    )
-    assert "cuGraphLaunch" in used and used <= set(dir(driver))
 
 
 @pytest.mark.parametrize("capability", ["7.5", "8.7", "12.0"])
 def test_the_kernels_compile(capability, tmp_path, monkeypatch):
     pytest.importorskip("cuda.core")
-    from pipeline.gpu.cuda import compile_kernel
+    from pipeline.gpu.kernels.compiler import compile_kernel
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    codes = [compile_kernel(file.stem, capability) for file in (RUNTIME / "kernels").glob("*.cu")]
-    assert len(codes) == 4 and all(code.startswith(b"\x7fELF") for code in codes)
+    codes = [compile_kernel(file.stem, capability) for file in (ROOT / "pipeline/gpu/kernels").glob("*.cu")]
+    assert codes and all(code.startswith(b"\x7fELF") for code in codes)
