@@ -51,8 +51,8 @@ def identity(file: str | os.PathLike[str] | int) -> tuple[int, int] | None:
     return status.st_dev, status.st_ino
 
 
-def lock(file: BinaryIO, *, shared: bool = False, wait: bool = True) -> bool:
-    """Lock a file until it is closed. Returns False if `wait` is off and somebody else holds the lock."""
+def lock(file: BinaryIO | int, *, shared: bool = False, wait: bool = True) -> bool:
+    """Lock a file or descriptor until it is closed. Returns False if `wait` is off and somebody else holds the lock."""
     try:
         import fcntl
 

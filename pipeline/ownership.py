@@ -38,7 +38,8 @@ class Entry(NamedTuple):
     def matches(self, path: str | Path) -> bool:
         """Whether the file at `path` is still the one that was written."""
         try:
-            return self.sha256 is not None and os.stat(path).st_size == self.size and sha256(path) == self.sha256  # noqa: PTH116
+            size = os.path.getsize(path)  # noqa: PTH202
+            return self.sha256 is not None and size == self.size and sha256(path) == self.sha256
         except OSError:
             return False
 
@@ -61,17 +62,17 @@ def check_replaceable(
         is_ours: vouches for an existing file that the manifest has no hash of.
 
     Raises:
-        PipelineError: the file has to stay, or is a folder.
+        PipelineError: the file has to stay, is a folder, or lies where nothing can be written.
     """
     path = Path(path)
     if path.is_dir():
         raise PipelineError(f"{path} is a folder. Name a file.")
-    if not is_regular(path) or not path.exists():
+    if not is_regular(path):
         return
-    target = identity(path)
-    for source in inputs:
-        if identity(source) == target:
-            raise PipelineError(f"writing {path} would overwrite the input {os.fspath(source)}. Name another file.")
+    _check_writable(path)
+    if not path.exists():
+        return
+    check_not_input(path, inputs)
     if overwrite or path.stat().st_size == 0:
         return
     entry = read_manifest(path.parent).get(path.name)
@@ -80,6 +81,24 @@ def check_replaceable(
             raise refusal(path, entry)
     elif is_ours is None or not is_ours(path):
         raise refusal(path, entry)
+
+
+def _check_writable(path: Path) -> None:
+    folder = next(folder for folder in path.absolute().parents if folder.exists())
+    if not folder.is_dir():
+        raise PipelineError(f"cannot write {path}: {folder} is a file. Name another place.")
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise PipelineError(f"cannot write {path}: {folder} is read-only. Name another place.")
+
+
+def check_not_input(path: Path, inputs: Iterable[str | os.PathLike[str]]) -> None:
+    """Raise a `PipelineError` if `path` is one of `inputs`, under any name or link."""
+    target = identity(path)
+    if target is None:
+        return
+    for source in inputs:
+        if identity(source) == target:
+            raise PipelineError(f"writing {path} would overwrite the input {os.fspath(source)}. Name another file.")
 
 
 def refusal(path: str | Path, entry: Entry | None) -> PipelineError:
@@ -105,6 +124,13 @@ def record_written(path: str | Path) -> None:
     except OSError as error:  # the file itself is good, so this is no reason to fail
         message = "warning: cannot note %s in %s (%s), so replacing it will need %s"
         log.warning(message, path, MANIFEST, error.strerror, option("overwrite", True))
+
+
+def forget_written(path: Path) -> None:
+    """Take a file off its folder's list, because it is about to change or has been deleted."""
+    if path.name in read_manifest(path.parent):
+        with suppress(PermissionError), ManifestWriter(path.parent) as manifest:  # a stale hash only protects the file
+            manifest.forget([path.name])
 
 
 def written(folder: str | Path) -> set[str]:
@@ -152,10 +178,13 @@ class ManifestWriter:
 
     def _open(self) -> BinaryIO:
         """Open the log under a shared lock. A writer that finds itself alone first converts or compacts it."""
+        attempts = 0
         while True:
+            attempts += 1
             file = self._path.open("a+b", buffering=0)
             try:
-                alone = lock(file, wait=False)
+                # A manifest that was spoiled while another job holds it open would never be found alone.
+                alone = lock(file, wait=False) or attempts > 1000
                 if alone and self._is_current(file):
                     self._compact(file)
                 lock(file, shared=True)

@@ -59,6 +59,8 @@ def test_special_empty_and_missing_files_pass_and_folders_do_not(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["empty", "pipe"]
     with pytest.raises(PipelineError, match="is a folder"):
         check_replaceable(tmp_path, overwrite=True)
+    with pytest.raises(PipelineError, match="empty is a file"):
+        check_replaceable(tmp_path / "empty" / "new" / "file", overwrite=True)
 
 
 def test_a_copy_of_the_folder_is_still_ours(tmp_path):

@@ -1,13 +1,23 @@
 """`detect`: find objects in images and video."""
 
 import argparse
+import dataclasses
 import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
-from pipeline.cli.arguments import class_list, positive
+from pipeline.cli.arguments import add_overwrite_argument, class_list, positive
+from pipeline.errors import PipelineError, naming
 from pipeline.gpu.device import wake
-from pipeline.models.files import ENGINE_SUFFIXES
+from pipeline.job.options import FORMAT_NAMES, JobOptions
+from pipeline.models.files import CHECKPOINT_SUFFIXES, ENGINE_SUFFIXES
 from pipeline.spec import BIT_DEPTHS
+
+_MODEL_SUFFIXES = (".onnx", *ENGINE_SUFFIXES, *CHECKPOINT_SUFFIXES)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -15,11 +25,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("sources", nargs="+", metavar="SOURCE", help="an image, a video, a folder, a glob, a stream's URL or a webcam")
     add("--model", type=Path, metavar="FILE", help="an engine or an ONNX file (default: the newest in ./weights)")
 
-    add = parser.add_argument_group("output").add_argument
+    output = parser.add_argument_group("output")
+    add = output.add_argument
     add("--out", "-o", type=Path, metavar="FILE", help="where results go (default: stdout); a folder for yolo")
-    add("--format", choices=("jsonl", "coco", "yolo", "csv"), help="default: jsonl, or csv for --out X.csv")
+    add("--format", choices=FORMAT_NAMES, help="default: jsonl, or csv for --out X.csv")
     add("--draw", type=Path, metavar="DIR", help="write the inputs here with their detections drawn on")
     add("--resume", action="store_true", help="continue the job that was writing --out")
+    add_overwrite_argument(output)
 
     add = parser.add_argument_group("what to keep (default: as exported)").add_argument
     add("--conf", type=float, metavar="C", help="the score to exceed")
@@ -40,16 +52,74 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    options = _options(args)
+    _wake_gpu(options)
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")  # a damaged file gets our message, not OpenCV's as well
-    device = 0 if args.device == "auto" else args.device
-    if args.model and args.model.suffix.lower() in ENGINE_SUFFIXES and isinstance(device, int) and args.ray is None:
-        wake(device)
-    from pipeline.job.job import Job
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # about metadata; damaged pixels raise
+    from pipeline.cli.progress import TerminalReport
+    from pipeline.job.run import run_job
 
-    return Job(args).run()
+    on_terminal = options.out is None and sys.stdout.isatty()
+    show_findings = on_terminal and options.format is None
+    with ExitStack() as stack:
+        stream = None
+        if options.out is None and not show_findings:
+            stream = stack.enter_context(_stdout())
+        report = TerminalReport(
+            show_findings=show_findings,
+            show_bar=show_findings or not on_terminal,  # it would run into the records
+            results_on_stdout=stream is not None,
+        )
+        summary = run_job(options, stream=stream, observer=stack.enter_context(report))
+    report.conclude(options)
+    return 0 if summary.is_complete else 1
+
+
+def _options(args: argparse.Namespace) -> JobOptions:
+    """The job's options. A model among the sources is the model, and `--out -` is stdout."""
+    given = {field.name: getattr(args, field.name) for field in dataclasses.fields(JobOptions)}
+    named_models = list(filter(_is_model, args.sources))
+    models = list(map(Path, named_models))
+    if args.model:
+        models.insert(0, args.model)
+    if len({model.resolve() for model in models}) > 1:
+        raise PipelineError(f"a job takes one model, and these are named: {', '.join(map(str, models))}. Keep one.")
+    given["model"] = models[0] if models else None
+    given["sources"] = [source for source in args.sources if source not in named_models]
+    if args.out == Path("-"):
+        given["out"] = None
+    return JobOptions(**given)
+
+
+def _is_model(source: str) -> bool:
+    return source.lower().endswith(_MODEL_SUFFIXES) and "://" not in source and not Path(source).is_dir()
+
+
+def _wake_gpu(options: JobOptions) -> None:
+    """Let CUDA start while the rest is imported, if it is plain already which GPU the job needs."""
+    device = 0 if options.device == "auto" else options.device
+    is_engine = options.model is not None and options.model.suffix.lower() in ENGINE_SUFFIXES
+    if is_engine and isinstance(device, int) and options.ray is None:
+        wake(device)
+
+
+@contextmanager
+def _stdout() -> Iterator[BinaryIO]:
+    """Standard output with a buffer of our own, since Python may have none, or try to flush its own again at exit."""
+    sys.stdout.flush()
+    if sys.stdout is not sys.__stdout__:
+        yield sys.stdout.buffer
+        return
+    stream = os.fdopen(os.dup(1), "wb", buffering=1 << 16)
+    try:
+        yield stream
+    finally:
+        with naming("stdout"):
+            stream.close()
 
 
 def _device(text: str) -> str | int | list[int]:
+    """Parse the value of --device."""
     if text in ("auto", "cpu", "all"):
         return text
     numbers = [int(word) for word in text.split(",") if word.strip().isdecimal()]

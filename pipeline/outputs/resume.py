@@ -1,124 +1,189 @@
-"""Where a job stopped, told from what reached the disk.
+"""What a resumed job keeps of its earlier runs, and what it has yet to do. Nothing here changes a file."""
 
-A hidden file beside the output starts with a line that describes the job. JSON Lines output is its own account of what
-is done. For other formats, the hidden file goes on with a line per result that says where the output then ended.
-"""
-
+import errno
 import json
+import logging
+import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from pipeline.errors import PipelineError
+from pipeline import ownership
+from pipeline.errors import option
+from pipeline.outputs.journal import Header, Step, cannot_resume, journal_path, read_header, read_steps
 from pipeline.outputs.records import json_line
-from pipeline.results import Failure, Result
+from pipeline.results import Failure
 
-FORMAT = 1
-_AFRESH = "To start afresh, leave out --resume"
+log = logging.getLogger("pipeline")
+
+# An error that quotes one of these says nothing about the file's content, so it may pass.
+_PASSING_ERRORS = (
+    *(errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.EPERM, errno.EIO, errno.ESTALE, errno.ENODEV, errno.ENXIO),
+    *(errno.ETIMEDOUT, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH, errno.ENOTCONN),
+    *(errno.ECONNRESET, errno.ECONNABORTED, errno.ECONNREFUSED, errno.EAGAIN, errno.EBUSY, errno.EMFILE, errno.ENFILE),
+)
+_PASSING_CAUSES = (*map(os.strerror, _PASSING_ERRORS), "memory", "no answer in time", "matches it")
+_VIDEO_GONE = f"its results may be unfinished, and it cannot be read now ({os.strerror(errno.ENOENT)}). Put it back"
+
+
+@dataclass(slots=True)
+class Attempt:
+    """The results that an earlier run wrote for one input."""
+
+    source: str
+    start: int  # where they begin in the results file
+    steps: list[Step]  # without the frames in the middle of a video that tell nothing more
+
+    @property
+    def end(self) -> int:
+        return self.steps[-1].end
+
+    @property
+    def error(self) -> str | None:
+        return next((step.error for step in self.steps if step.error), None)
+
+    def is_continued_by(self, step: Step) -> bool:
+        """Whether `step` is a later frame of this video, or the error that ended it."""
+        last = self.steps[-1]
+        if step.source != self.source or last.frame is None:
+            return False
+        return step.error is not None or (step.frame is not None and step.frame > last.frame)
 
 
 @dataclass
 class Progress:
-    """What is kept of an earlier run."""
+    """Where a job stands when it starts."""
 
-    done: Counter[str] = field(default_factory=Counter)  # how often each source has been dealt with
-    failures: list[Failure] = field(default_factory=list)
-    output_size: int = 0
-    journal_size: int = 0
+    remaining: list[str | Failure]  # the inputs to do
+    header: Header | None = None  # of the earlier run's journal, if the job is resumed
+    kept: list[Attempt] = field(default_factory=list)
+    retried: int = 0  # errors that are dropped, because their cause may have passed
 
-    def remaining(self, inputs: list[str | Failure]) -> list[str | Failure]:
-        done, left = self.done.copy(), []
-        for entry in inputs:
-            source = entry if isinstance(entry, str) else str(entry.source)
-            if done[source]:
-                done[source] -= 1
-            else:
-                left.append(entry)
-        return left
+    @property
+    def resumed(self) -> bool:
+        return self.header is not None
+
+    def steps(self) -> Iterator[Step]:
+        for attempt in self.kept:
+            yield from attempt.steps
 
 
-def journal_path(output: Path) -> Path:
-    return output.with_name(f".{output.name}.resume")
+def recover(
+    results: Path,
+    job: dict[str, Any],
+    inputs: Sequence[str | Failure],
+    sources: Sequence[str],
+    *,
+    head_size: int,
+    lists_every_result: bool,
+) -> Progress:
+    """Tell from what reached the disk where a job stopped.
 
+    Args:
+        results: the job's results file.
+        job: its description, which has to be that of the earlier run.
+        inputs: all its inputs, as they are now.
+        sources: the files, folders and globs that the user named.
+        head_size, lists_every_result: as its format has them.
 
-def job_line(job: dict[str, Any]) -> bytes:
-    return json_line({"format": FORMAT, "job": job})
+    Raises:
+        PipelineError: the file is another job's, or damaged.
+    """
+    header = _matching_header(results, job)
+    if header is None:
+        return Progress(list(inputs))
+    attempts = _attempts(read_steps(results, header, lists_every_result), head_size)
+    files = {entry for entry in inputs if isinstance(entry, str)}
 
-
-def journal_line(result: Result, end: int) -> bytes:
-    if isinstance(result, Failure):
-        return json_line({"source": result.source, "error": result.error, "end": end})
-    return json_line({"source": result.source, "frame": result.frame, "end": end})
-
-
-def recover(output: Path, job: dict[str, Any], own_account: bool) -> Progress:
-    """Changes nothing. A video that may be unfinished is not kept, so its records and its drawing are made again."""
-    size, journal = output.stat().st_size if output.exists() else 0, journal_path(output)
-    if not journal.exists() or not journal.stat().st_size:
-        if size:
-            raise PipelineError(f"cannot resume {output}: {journal.name}, which describes its job, is gone. {_AFRESH}.")
-        return Progress()
-    if not output.exists():
-        return Progress()
-    with journal.open("rb") as lines:
-        first = lines.readline()
-        _check_job(first, job, output)
-        progress = Progress(journal_size=len(first))
-        if own_account:
-            with output.open("rb") as records:
-                _follow(progress, ((entry, end, len(first)) for entry, end in _entries(records, output)))
+    # A video that may be unfinished starts again, so that its records and its drawing are whole.
+    lost_videos: list[str | Failure] = []
+    if attempts and attempts[-1].steps[-1].frame is not None and not _is_finished(results):
+        video = attempts[-1].source
+        if video in files and _is_readable(video):
+            attempts.pop()
+        elif header.started is None:  # format 1 does not say whether a job has finished
+            log.warning("warning: cannot read %s any more. Its records are kept, and may be unfinished.", video)
         else:
-            steps = ((entry, entry.get("end"), end) for entry, end in _entries(lines, journal))
-            _follow(progress, ((entry, at, end) for entry, at, end in steps if isinstance(at, int) and 0 <= at <= size))
-    return progress
+            lost_videos.append(Failure(video, _VIDEO_GONE))
+
+    started = header.started or results.stat().st_mtime
+    unlisted = {entry.source for entry in inputs if isinstance(entry, Failure)}
+
+    def is_worth_retrying(attempt: Attempt) -> bool:
+        source = attempt.source
+        if attempt.error is None or source in unlisted:
+            return False
+        may_pass = any(cause in attempt.error for cause in _PASSING_CAUSES)
+        if source in files:
+            return _is_readable(source) and (may_pass or Path(source).stat().st_ctime > started)
+        # A folder or glob that gave an error, and whose files are among the inputs now.
+        return may_pass and (source in sources or Path(source).is_dir())
+
+    kept = [attempt for attempt in attempts if not is_worth_retrying(attempt)]
+    return Progress(lost_videos + _not_done(inputs, kept), header, kept, retried=len(attempts) - len(kept))
 
 
-def _check_job(line: bytes, job: dict[str, Any], output: Path) -> None:
-    stored = _parse(line)
-    if stored is None or stored.get("format") != FORMAT or not isinstance(stored.get("job"), dict):
-        where = journal_path(output).name
-        raise PipelineError(f"cannot resume {output}: {where} is damaged or from another version. {_AFRESH}.")
-    for key, now in json.loads(json_line(job)).items():
-        if (then := stored["job"].get(key)) != now:
-            change = f"another {key}" if key in ("model", "list of sources") else f"{key} {then}, not {now}"
-            raise PipelineError(f"cannot resume {output}: it was made with {change}. Repeat its command. {_AFRESH}.")
-
-
-def _parse(line: bytes) -> dict[str, Any] | None:
-    try:
-        value = json.loads(line) if line.endswith(b"\n") else None
-    except (ValueError, RecursionError):
+def _matching_header(results: Path, job: dict[str, Any]) -> Header | None:
+    """The header of the earlier run, or None if there is nothing to resume."""
+    if not results.exists():
         return None
-    return value if isinstance(value, dict) else None
+    journal = journal_path(results)
+    if not journal.exists() or not journal.stat().st_size:
+        if results.stat().st_size:
+            raise cannot_resume(results, f"{journal.name}, which describes its job, is gone")
+        return None
+    header = read_header(results)
+    if header is None:
+        raise cannot_resume(results, f"{journal.name} is damaged or from another version")
+    for key, now in json.loads(json_line(job)).items():
+        then = header.job.get(key)
+        if then == now:
+            continue
+        if key in ("model", "list of sources", "live"):
+            change = "another model" if key == "model" else "another list of sources"
+        elif key == "working folder":
+            change = f"the working folder {then}, not {now}"
+        else:
+            change = f"{option(key)} {then}, not {now}"
+        raise cannot_resume(results, f"it was made with {change}. Repeat its command")
+    return header
 
 
-def _entries(file: BinaryIO, path: Path) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each whole line, and where it ends. Only the last may be torn."""
-    end = file.tell()
-    for line in file:
-        entry = _parse(line)
-        if entry is None or not isinstance(entry.get("source"), str):
-            if file.read(1):
-                raise PipelineError(f"cannot resume: {path} is damaged after byte {end}. Cut it there. {_AFRESH}.")
-            return
-        end += len(line)
-        yield entry, end
+def _attempts(steps: Iterable[Step], start: int) -> list[Attempt]:
+    """Group results by their input."""
+    attempts: list[Attempt] = []
+    for step in steps:
+        if attempts and attempts[-1].is_continued_by(step):
+            own = attempts[-1].steps
+            if len(own) > 1 and not own[-1].truncated:
+                own.pop()
+            own.append(step)
+        else:
+            attempts.append(Attempt(step.source, start, [step]))
+        start = step.end
+    return attempts
 
 
-def _follow(progress: Progress, steps: Iterator[tuple[dict[str, Any], int, int]]) -> None:
-    """Each step is a result, with the sizes of the output and of the journal once it was written."""
-    video, sizes = None, (0, 0)
-    for entry, *after in steps:
-        source, frame, error = entry["source"], entry.get("frame"), entry.get("error")
-        if video is not None and (source != video or not (frame or error)):  # so the video was finished
-            progress.done[video] += 1
-            progress.output_size, progress.journal_size = sizes
-        sizes = after[0], after[1]
-        video = None if frame is None else source
-        if video is None:
-            progress.done[source] += 1
-            progress.output_size, progress.journal_size = sizes
-            if error:
-                progress.failures.append(Failure(source, str(error)))
+def _is_finished(results: Path) -> bool:
+    """A results file is in its folder's manifest from the end of its job until a job next changes it."""
+    entry = ownership.read_manifest(results.parent).get(results.name)
+    return entry is not None and entry.sha256 is not None and results.stat().st_size >= entry.size
+
+
+def _is_readable(path: str) -> bool:
+    return os.path.isfile(path) and os.access(path, os.R_OK)  # noqa: PTH113
+
+
+def _not_done(inputs: Sequence[str | Failure], attempts: list[Attempt]) -> list[str | Failure]:
+    """An input that is named twice has to be done twice."""
+    done = Counter(attempt.source for attempt in attempts)
+    remaining = []
+    for entry in inputs:
+        source = entry if isinstance(entry, str) else str(entry.source)
+        if done[source]:
+            done[source] -= 1
+        else:
+            remaining.append(entry)
+    return remaining

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import DEMO, ROOT, SCENES
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs a shell and /dev/full")
 SAMPLES = ROOT / "samples"
@@ -15,7 +15,7 @@ SAMPLES = ROOT / "samples"
 @pytest.fixture
 def run(exported, monkeypatch):
     monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
-    model = exported(ROOT / "weights" / "demo.pt")
+    model = exported(DEMO)
 
     def run(redirections, *words):
         shell = ["sh", "-c", f'exec "$@" {redirections}', "sh", sys.executable, "-m", "pipeline"]
@@ -26,9 +26,10 @@ def run(exported, monkeypatch):
 
 @pytest.mark.parametrize("closed", ["2>&-", "<&- >&- 2>&-"])
 def test_a_job_with_an_output_file_needs_no_stream(run, tmp_path, closed):
-    (empty := tmp_path / "empty.jpg").touch()
-    out, scene = tmp_path / "out.jsonl", SAMPLES / "images" / "scene00.jpg"
-    assert run(closed, "detect", empty, scene, "--out", out, "--model").returncode == 1
+    empty = tmp_path / "empty.jpg"
+    empty.touch()
+    out = tmp_path / "out.jsonl"
+    assert run(closed, "detect", empty, SCENES[0], "--out", out, "--model").returncode == 1
     failed, found = map(json.loads, out.read_text().splitlines())
     assert "empty" in failed["error"] and found["detections"]
 

@@ -1,33 +1,14 @@
-import pytest
+"""The names of labels, drawings and COCO images."""
 
-from pipeline import PipelineError
 from pipeline.outputs import folders
-from pipeline.sources import find
-from tests.images.forms import write_all
-
-NAMES = ("b.jpg", "a.PNG", "a[1].jpg", "a1.jpg", "clip.mp4", "notes.txt", "._b.jpg", ".git/c.jpg", "s [2]/deep/c.jpg")
-VISIBLE = ["in/a.PNG", "in/a1.jpg", "in/a[1].jpg", "in/b.jpg", "in/clip.mp4", "in/s [2]/deep/c.jpg"]
-
-
-@pytest.fixture(autouse=True)
-def tree(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    write_all(tmp_path / "in", dict.fromkeys(NAMES, b""))
-
-
-def test_drawings_are_input_only_when_there_is_nothing_else(tmp_path):
-    folders.claim(tmp_path / "in/out", ["sub/b.jpg"], [], "--draw")
-    write_all(tmp_path, {"in/out/sub/b.jpg": b""})
-    assert find(["in"]).inputs == VISIBLE
-    assert find(["in/**/b.jpg"]).inputs == find(["in/b.jpg", "in/out"]).inputs == ["in/b.jpg"]
-    assert find(["in/out"]).inputs == ["in/out/sub/b.jpg"]
 
 
 def test_output_names_mirror_the_inputs_and_never_collide():
     files = ["a.jpg", "a.png", "a.bmp", "a.bmp.jpg", "A.JPG", "x/a.jpg", "classes.jpg", "v.mkv", "n" * 251 + ".bmp"]
-    relative = folders.relative_names(["in"], [f"in/{name}" for name in files])
+    relative = folders.InputNames(["in"], [f"in/{name}" for name in files]).relative
     assert list(relative.values()) == files
-    drawings, labels = folders.drawing_names(relative), folders.label_names(relative, ["classes.txt"])
+    drawings = folders.drawing_names(relative)
+    labels = folders.label_names(relative, ["classes.txt"])
     assert list(drawings.values())[:-1] == [
         *("a.jpg", "a.png", "a.bmp.jpg", "a.bmp-2.jpg", "A-2.JPG", "x/a.jpg", "classes.jpg", "v.mkv.mp4")
     ]
@@ -42,17 +23,13 @@ def test_output_names_mirror_the_inputs_and_never_collide():
 
 
 def test_output_names_stay_inside_their_folder():
-    names = folders.relative_names([], ["../up.jpg", "in/b.jpg", "rtsp://me:secret@127.0.0.1/../a"])
+    names = folders.InputNames([], ["../up.jpg", "in/b.jpg", "rtsp://me:secret@127.0.0.1/../a"]).relative
     assert len(names) == 3 and not any(word in name for name in names.values() for word in ("..", "secret"))
     assert folders.image_ids({"s": "val/000139.jpg", "t": "cat.jpg"}) == {"s": 139, "t": "cat"}
 
 
-def test_only_our_own_outputs_are_ever_replaced(tmp_path):
-    with pytest.raises(PipelineError, match="not ours"):
-        folders.claim(tmp_path / "in", ["b.jpg"], [], "--draw")
-    folders.claim(tmp_path / "out", ["b.jpg"], ["in/b.jpg"], "--draw")
-    write_all(tmp_path, {"out/b.jpg": b""})
-    folders.claim(tmp_path / "out", ["b.jpg"], ["in/b.jpg"], "--draw")
-    (tmp_path / "alias").symlink_to("out")
-    with pytest.raises(PipelineError, match="overwrite the input"):
-        folders.claim(tmp_path / "out", ["b.jpg"], ["alias/b.jpg"], "--draw")
+def test_urls_that_differ_in_a_hidden_parameter_get_different_names():
+    urls = [f"http://127.0.0.1/{'long' * length}?id={number}" for number in (1, 2) for length in (1, 99)]
+    relative = folders.InputNames(urls, urls).relative
+    for names in (folders.drawing_names(relative), folders.label_names(relative, []), folders.image_ids(relative)):
+        assert len(set(names.values())) == 4

@@ -1,0 +1,151 @@
+"""What `detect` tells a person: progress, findings on a terminal, failures and the closing summary."""
+
+import logging
+import os
+import sys
+import time
+from collections import Counter
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from pipeline.job.options import JobOptions
+from pipeline.job.summary import JobObserver, JobSummary
+from pipeline.results import Detections, Failure, Result
+from pipeline.text import counted, printable
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+log = logging.getLogger("pipeline")
+_MOST_LINES = 50  # of findings, or of failures that have a record elsewhere, before the rest are only counted
+_TICK_SECONDS = 0.2
+
+
+class TerminalReport(JobObserver):
+    """Reports on a job. The progress bar goes when the block is left.
+
+    Args:
+        show_findings: print what each image holds, for a job whose results are written nowhere.
+        show_bar: draw a progress bar, if stderr is a terminal.
+        results_on_stdout: keep what C libraries print out of the results, which have a descriptor of their own.
+    """
+
+    def __init__(self, show_findings: bool, show_bar: bool, results_on_stdout: bool) -> None:
+        self._results_on_stdout = results_on_stdout
+        self._show_findings = show_findings
+        self._show_bar = show_bar and sys.stderr.isatty()
+        self._summary = JobSummary()
+        self._results = 0
+        self._failures = 0
+        self._classes: Counter[str] = Counter()
+        self._display = ExitStack()
+        self._bar: Progress | None = None
+        self._start = 0.0
+        self._next_tick = 0.0
+
+    def __enter__(self) -> "TerminalReport":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._display.close()
+
+    def started(self, summary: JobSummary) -> None:
+        self._summary = summary
+        has_noisy_libraries = summary.has_video or summary.backend is None
+        if self._results_on_stdout and has_noisy_libraries and sys.stdout is sys.__stdout__:
+            os.dup2(2, 1)  # for good, since C flushes its buffer only when the process ends
+        if self._show_bar:
+            self._open_bar()
+        self._start = time.perf_counter()
+
+    def add(self, result: Result) -> None:
+        if isinstance(result, Failure):
+            self._failures += 1
+            if self._failures <= _MOST_LINES or not self._summary.records_errors:
+                log.warning("%s", printable(f"{result.source}: {result.error}"))
+        if not (self._bar or self._show_findings):
+            return
+        self._results += 1
+        now = time.perf_counter()
+        is_tick = now > self._next_tick
+        if self._show_findings and isinstance(result, Detections):
+            self._print_findings(result, is_tick)
+        if is_tick:
+            self._next_tick = now + _TICK_SECONDS
+            if self._bar:
+                rate = self._results / (now - self._start)
+                self._bar.update(self._task, completed=self._results, description=f"{rate:,.0f}/s")
+
+    def conclude(self, options: JobOptions) -> None:
+        """Say what the job found and wrote, and what is missing."""
+        summary = self._summary
+        if self._show_findings:
+            print(printable(f"In all: {_listed(self._classes)}"))
+        log.info("%s", _totals(summary))
+        skipped = [counted(number, kind) for kind, number in summary.passed_over.items() if number]
+        if skipped:
+            log.info("Passed over %s", ", ".join(skipped))
+        if self._show_findings:
+            log.info("For every box of every input, add --out results.jsonl or pipe the output")
+        places = dict.fromkeys(str(place) for place in (options.out, options.draw) if place)
+        if places:
+            log.info("Wrote %s", " and ".join(places))
+
+        where = f"in {summary.errors_path or 'stdout'}"
+        if summary.truncated:
+            marks = "" if self._show_findings else f' (marked "truncated" {where})'
+            results = counted(summary.truncated, "result")
+            message = "warning: %s reached a limit of the model, so objects that score low may be missing%s. %s"
+            log.warning(message, results, marks, summary.truncation_fix)
+        if summary.failed:
+            reasons = where if summary.records_errors else "above"
+            log.warning("%s failed; the reasons are %s", counted(summary.failed, "input"), reasons)
+
+    def _open_bar(self) -> None:
+        from rich import progress
+        from rich.console import Console
+
+        bar = progress.Progress(
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeRemainingColumn(),
+            "{task.description}",
+            console=Console(stderr=True),
+            transient=True,
+            redirect_stdout=self._show_findings,
+        )
+        self._bar = self._display.enter_context(bar)
+        self._task = bar.add_task("", total=self._summary.inputs)
+        # Rich has replaced sys.stderr with a stream that prints above the bar.
+        for handler in log.handlers:
+            if type(handler) is logging.StreamHandler:
+                previous = handler.setStream(sys.stderr)
+                if previous:
+                    self._display.callback(handler.setStream, previous)
+
+    def _print_findings(self, found: Detections, is_tick: bool) -> None:
+        classes = Counter(found.class_name)
+        self._classes += classes
+        is_early_truncation = found.truncated and self._summary.truncated <= _MOST_LINES
+        if self._results - self._failures <= _MOST_LINES or is_tick or is_early_truncation:
+            moment = "" if found.frame is None else f" at {found.time:.2f} s"
+            mark = " (truncated)" if found.truncated else ""
+            print(printable(f"{found.source}{moment}: {_listed(classes)}{mark}"))
+
+
+def _listed(classes: Counter[str]) -> str:
+    return ", ".join(f"{number:,} {name}" for name, number in classes.most_common()) or "nothing"
+
+
+def _totals(summary: JobSummary) -> str:
+    seen = []
+    if summary.images or not summary.frames:
+        seen.append(counted(summary.images, "image"))
+    if summary.frames:
+        seen.append(counted(summary.frames, "frame"))
+    found = f"{counted(summary.objects, 'object')} in {' and '.join(seen)}"
+    unit = "frames" if summary.frames else "images"
+    rate = f"{(summary.images + summary.frames) / summary.seconds:,.1f} {unit}/s"
+    # Ray's workers start while the clock runs.
+    how = f"after start-up, with {summary.backend}" if summary.backend else "on Ray, its start-up included"
+    return f"Found {found} in {summary.seconds:.2f} s: {rate} {how}"

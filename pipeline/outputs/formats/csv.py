@@ -1,0 +1,86 @@
+"""CSV: a row for each object. An image without any, and an input that failed, get one row."""
+
+import csv
+import re
+from typing import Any
+
+import orjson
+
+from pipeline.outputs.formats.base import Format, FormatContext
+from pipeline.outputs.records import objects
+from pipeline.results import Failure, Result
+
+_IMAGE_COLUMNS = ("source", "frame", "time", "width", "height")
+_OBJECT_COLUMNS = ("class_id", "name", "score", "x1", "y1", "x2", "y2")
+_JSON_COLUMNS = {"segment": ("mask",), "pose": ("keypoints",), "obb": ("corners",)}  # by task
+_STATUS_COLUMNS = ("truncated", "error")
+
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_FORMULA = r"\s*[-=+@'\uff1d\uff0b\uff0d\uff20]|[\t\r\n]"
+_NUMBER_OR_DATE = rf"(?=.*\d)({_MONTH}|[ap]m|[-+\d\s.,:/%$()e]){{1,40}}$"
+_INTERPRETED = re.compile(rf"{_FORMULA}|{_NUMBER_OR_DATE}|(true|false)$", re.IGNORECASE)
+
+
+class _MissingNumber(int):
+    """An empty cell without quotes, which databases read as NULL. The writer would quote None."""
+
+    def __str__(self) -> str:
+        return ""
+
+
+_EMPTY = _MissingNumber()
+
+
+class Csv(Format):
+    """The csv module writes each group of cells once, and rows are joined from those groups.
+
+    Writing every row anew, and its numbers with the csv module too, took almost twice as long with six objects.
+    """
+
+    piece_ending = b"\r\n"
+
+    def __init__(self, context: FormatContext) -> None:
+        super().__init__(context)
+        self._json_columns = _JSON_COLUMNS.get(context.task, ())
+        columns = [*_IMAGE_COLUMNS, *_OBJECT_COLUMNS, *self._json_columns, *_STATUS_COLUMNS]
+        self.head = ",".join(columns).encode() + self.piece_ending
+        # All text is quoted, so that it stays in one cell where a spreadsheet splits at semicolons.
+        self._cells = csv.writer(_Echo(), quoting=csv.QUOTE_NONNUMERIC, lineterminator="").writerow
+        self._no_object = self._cells([_EMPTY] * (len(_OBJECT_COLUMNS) + len(self._json_columns)))
+        self._status = {truncated: self._cells([int(truncated), _EMPTY]) for truncated in (False, True)}
+        self._classes: dict[int, str] = {}  # the cells of each class that has been seen
+
+    def encode(self, result: Result) -> bytes:
+        source = _as_text(result.source or "")
+        if isinstance(result, Failure):
+            image = self._cells([source] + [_EMPTY] * (len(_IMAGE_COLUMNS) - 1))
+            status = self._cells([_EMPTY, _as_text(result.error)])
+            found = []
+        else:
+            moment = (_EMPTY, _EMPTY) if result.frame is None else (result.frame, result.time)
+            image = self._cells([source, *moment, result.width, result.height])
+            status = self._status[result.truncated]
+            found = [self._object_cells(one) for one in objects(result)]
+        rows = [f"{image},{cells},{status}\r\n" for cells in found or [self._no_object]]
+        return "".join(rows).encode(errors="surrogateescape")
+
+    def _object_cells(self, one: dict[str, Any]) -> str:
+        class_id = one["class_id"]
+        if class_id not in self._classes:
+            self._classes[class_id] = self._cells([class_id, _as_text(one["name"])])
+        numbers = orjson.dumps([one["score"], *one["box"]])[1:-1].decode()
+        cells = f"{self._classes[class_id]},{numbers}"
+        for column in self._json_columns:
+            cells += "," + self._cells([orjson.dumps(one[column]).decode()])
+        return cells
+
+
+class _Echo:
+    """A file for `csv.writer`, whose `writerow` then returns the row as text."""
+
+    write = str
+
+
+def _as_text(text: str) -> str:
+    """Put an apostrophe before text that a spreadsheet would take for a formula, number, date or truth value."""
+    return "'" + text if _INTERPRETED.match(text) else text
