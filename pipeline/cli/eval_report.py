@@ -14,8 +14,8 @@ from pipeline.errors import command
 from pipeline.evaluation import Evaluation
 from pipeline.evaluation.limits import PUBLISHED_CONF, rebuilt_engine
 from pipeline.evaluation.score import Score
+from pipeline.models.files import is_engine
 from pipeline.results import Result
-from pipeline.spec import MAX_CANDIDATES
 from pipeline.text import counted, printable
 
 log = logging.getLogger("pipeline")
@@ -144,7 +144,9 @@ def _truncation_warning(evaluation: Evaluation) -> str:
     )
     if evaluation.commands:
         return f"{cause} Score its ONNX file, or build the engine for the comparable figure."
-    return f"{cause} Cut such images into smaller ones: a model weighs at most {MAX_CANDIDATES:,} boxes in each."
+    if is_engine(evaluation.model):
+        return f"{cause} Score its ONNX file, or cut such images into smaller ones."
+    return f"{cause} Cut such images into smaller ones."
 
 
 def _score_fields(score: Score) -> dict[str, Any]:

@@ -177,13 +177,13 @@ class _Run:
         samples = self._dataset.samples
         with self._open_detector() as detector:
             log.info("Running %s on %d images with %s", self.model, len(samples), detector.backend)
-            results: Iterable[Result] = detector.stream(map(_as_input, samples))
+            results: Iterable[Result] = detector.stream(_inputs(samples))
             if progress:
                 results = progress(results, len(samples))
             predictions, failures = self._collect(results)
             backend = detector.backend
             thresholds = detector.thresholds
-            default_limit = self._default_limit(detector)
+            default_limit = self._default_limit(thresholds.max_det)
         if not any(limits.object_count(prediction.sample, self._categories) for prediction in predictions):
             first = failures[0]
             raise PipelineError(f"no labelled image of {self._dataset.path} can be used. {first.source}: {first.error}")
@@ -228,11 +228,10 @@ class _Run:
             lift_thresholds=not is_engine(self.model),
         )
 
-    def _default_limit(self, detector: Detector) -> int | None:
+    def _default_limit(self, max_det: int) -> int | None:
         """How many detections an image can get, unless the user chose that number, here or at export."""
-        max_det = detector.thresholds.max_det
-        if 0 < detector.spec.candidates < max_det:
-            return detector.spec.candidates
+        if 0 < self._spec.anchors < max_det:  # a head that gives only its best few hundred boxes
+            return self._spec.anchors
         if self._options.max_det is not None:
             return None
         if self._baked and self._baked.max_det == max_det and self._spec.max_det_is_users:
@@ -288,8 +287,16 @@ class _Run:
                 )
 
 
-def _as_input(sample: Sample) -> str | bytes | Failure:
-    """What gives exactly one result for a sample. An animation or a TIFF with pages, as bytes, gives its first."""
+def _inputs(samples: list[Sample]) -> Iterable[str | bytes | Failure]:
+    """Inputs that give exactly one result for each sample. A list is the quickest, but must not hold whole files."""
+    paths = [str(sample.path) for sample in samples]
+    if any(map(is_video, paths)):
+        return map(_single_image, samples)
+    return paths
+
+
+def _single_image(sample: Sample) -> str | bytes | Failure:
+    """A sample's path, or the bytes of an animation or a TIFF with pages: those give only the first frame."""
     source = str(sample.path)
     if not is_video(source):
         return source

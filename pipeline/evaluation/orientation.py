@@ -11,7 +11,7 @@ from PIL import Image
 from pipeline import rle
 from pipeline.errors import ImageError
 from pipeline.evaluation.dataset import Sample
-from pipeline.images.formats import pillow_orientation
+from pipeline.images import pillow
 from pipeline.results import Detections
 
 # The EXIF orientations that swap the axes. Each is undone by a transposition, and then by mirroring x, y or both.
@@ -45,7 +45,7 @@ def align_with_labels(sample: Sample, found: Detections) -> Detections:
 def _exif_orientation(sample: Sample) -> int:
     try:
         with Image.open(sample.path) as image:
-            return pillow_orientation(image)
+            return pillow.orientation(image)
     except (OSError, ValueError, Image.DecompressionBombError):
         return 1
 
