@@ -57,7 +57,8 @@ def find(sources: Sequence[str | os.PathLike[str]], *, videos: bool = True, draw
         drawings: also take the drawings of earlier jobs. Without it they are taken only if there is nothing else.
     """
     listing = Listing()
-    for source in map(os.fspath, sources):
+    for named in sources:
+        source = os.fspath(named)
         search = _Search(listing.passed_over, videos, drawings)
         if os.path.isdir(source):
             listing.inputs += search.run(_Glob(source, _EVERYTHING))

@@ -5,14 +5,16 @@ import math
 import os
 import pickle
 import warnings
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from pipeline.cluster.session import Devices, check, session
-from pipeline.cluster.stores import Input, expand
-from pipeline.cluster.worker import Job, Worker, is_moving
+from pipeline import errors
+from pipeline.cluster.checks import Devices, check_address, choose_gpus
+from pipeline.cluster.connection import connected
+from pipeline.cluster.stores import File, Input, expand
+from pipeline.cluster.worker import Worker, WorkerSettings
 from pipeline.errors import PipelineError, require
 from pipeline.models.files import is_engine
 from pipeline.results import Failure, Result
@@ -20,9 +22,11 @@ from pipeline.spec import sidecar_path
 
 log = logging.getLogger("pipeline")
 
-# Images in a task. A worker's pipeline fills and drains once for each, so a GPU needs over a hundred batches.
-GPU_TASK, CPU_TASK = 4096, 128
-RETRIES = 5  # of a task whose worker died; Ray's default would retry a file that kills every worker for ever
+# A worker's pipeline fills and drains once for each task, so a GPU needs over a hundred batches in one.
+_GPU_TASK_IMAGES = 4096
+_CPU_TASK_IMAGES = 128
+_TASKS_PER_WORKER = 4  # at least, so that none stands idle for long at the end
+_RETRIES = 5  # of a task whose worker died; Ray's default would retry a file that kills every worker for ever
 
 
 def stream(
@@ -34,85 +38,113 @@ def stream(
     *,
     stride: int = 1,
 ) -> Generator[Result, None, None]:
-    """What `Detector(model, **detector_options).stream(sources)` yields, from a `Detector` on each GPU.
+    """Yield what `Detector(model, **detector_options).stream(sources)` does, from a `Detector` on each GPU.
 
     Args:
         sources: files, and URIs of objects or folders in any store that pyarrow reads, such as s3://bucket/photos.
         model: an engine, or an ONNX file, which gets one CPU worker on each machine.
+        detector_options: keywords for each `Detector`, such as {"conf": 0.5}.
         devices: "all", or the numbers of this machine's GPUs.
         address: the HOST:PORT of a Ray cluster, or "auto". Without it, a private Ray runs for the length of the job.
+        stride: use every Nth frame of a video.
+
+    Raises:
+        PipelineError: at once, if the arguments do not go together or a store cannot be listed; while iterating, if
+            Ray cannot start, or a worker cannot load the model or keeps dying.
     """
     require("ray", "ray")
-    path, address = Path(model), None if address == "local" else address
-    gpus = check(path, devices, address)
+    path = Path(model)
+    if address == "local":
+        address = None
+    gpus = choose_gpus(path, devices, address)
+    if address is not None:
+        check_address(address)
     inputs = expand(sources)
     files = {file.name: file.read_bytes() for file in (path, sidecar_path(path)) if file.exists()}
-    job = Job(path.name, files, detector_options or {}, stride)
-    return _run(inputs, job, is_engine(path), gpus, address)
+    settings = WorkerSettings(path.name, files, detector_options or {}, stride, errors._spell)
+    return _run(inputs, settings, is_engine(path), gpus, address)
 
 
 def _run(
-    inputs: list[Input], job: Job, on_gpu: bool, gpus: Sequence[int], address: str | None
+    inputs: list[Input], settings: WorkerSettings, on_gpu: bool, gpus: Sequence[int], address: str | None
 ) -> Generator[Result, None, None]:
     if not inputs:
         return
-    with session(address, gpus) as ray:
-        count, needs = _workers(ray, on_gpu)
-        # Several tasks for each worker, so that none stands idle for long at the end.
-        tasks = _tasks(inputs, min(GPU_TASK if on_gpu else CPU_TASK, math.ceil(len(inputs) / (4 * count))))
-        count = min(count, len(tasks))
-        log.info("Running on Ray with %d %s worker%s", count, "GPU" if on_gpu else "CPU", "s" * (count > 1))
+    resource = "GPU" if on_gpu else "CPU"
+    most_images = _GPU_TASK_IMAGES if on_gpu else _CPU_TASK_IMAGES
+    with connected(address, gpus) as ray:
+        workers, needs = _room_for_workers(ray, resource)
+        even_share = math.ceil(len(inputs) / (_TASKS_PER_WORKER * workers))
+        tasks = _tasks(inputs, min(most_images, even_share))
+        workers = min(workers, len(tasks))
+        log.info("Running on Ray with %d %s %s", workers, resource, "worker" if workers == 1 else "workers")
 
-        rows = _dataset(ray, tasks, job, count, needs)
+        dataset = _dataset(ray, tasks, settings, workers, needs)
         try:
-            for block in rows.iter_batches(batch_size=None, batch_format="pyarrow"):
-                for piece in block["results"]:
-                    results = pickle.loads(piece.as_buffer())
-                    if isinstance(results, PipelineError):
-                        raise results
-                    yield from results
+            yield from _results(dataset)
         except ray.exceptions.RayError as error:
+            cause = " ".join(str(error).split())[-500:]
             raise PipelineError(
-                f"a Ray worker failed: {' '.join(str(error).split())[-500:]} Check that every machine has this "
-                "package, in this version, and enough memory."
+                f"a Ray worker failed: {cause} Check that every machine has this package, in this version, and "
+                "enough memory."
             ) from error
 
 
-def _dataset(ray: Any, tasks: list[list[Input]], job: Job, count: int, needs: dict[str, float]) -> Any:
-    rows = ray.data.from_items([{"task": pickle.dumps(task)} for task in tasks], override_num_blocks=len(tasks))
-    context = rows.context
+def _room_for_workers(ray: Any, resource: str) -> tuple[int, dict[str, float]]:
+    """How many workers there is room for, and what each needs."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    amounts = [int(node[resource]) for node in nodes if node.get(resource, 0) >= 1]
+    if not amounts:
+        raise PipelineError(
+            f"the Ray cluster has no {resource}. Add a machine with one (engines need GPUs, ONNX CPUs)."
+        )
+    if resource == "GPU":
+        return sum(amounts), {"num_gpus": 1}
+    return len(amounts), {"num_cpus": min(amounts)}  # one Detector uses all the cores of its machine
+
+
+def _tasks(inputs: list[Input], images_per_task: int) -> list[list[Input]]:
+    """Cut the inputs into runs of images. A video is a task of its own."""
+    tasks = []
+    for are_videos, group in groupby(inputs, _is_video):
+        run = list(group)
+        size = 1 if are_videos else images_per_task
+        tasks += [run[start : start + size] for start in range(0, len(run), size)]
+    return tasks
+
+
+def _is_video(entry: Input) -> bool:
+    return isinstance(entry, File) and entry.is_video
+
+
+def _dataset(
+    ray: Any, tasks: list[list[Input]], settings: WorkerSettings, workers: int, needs: dict[str, float]
+) -> Any:
+    """The lazy Ray dataset of the workers' results."""
+    dataset = ray.data.from_items([{"task": pickle.dumps(task)} for task in tasks], override_num_blocks=len(tasks))
+    context = dataset.context
     context.execution_options.preserve_order = True
-    context.enable_progress_bars = context.print_on_execution_start = False
-    if any(is_moving(task[0]) for task in tasks):
+    context.enable_progress_bars = False
+    context.print_on_execution_start = False
+    if any(_is_video(task[0]) for task in tasks):
         context.execution_no_progress_timeout_s = -1  # a long video is one long task
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # no other way bounds the retries
-        return rows.map_batches(
+        return dataset.map_batches(
             Worker,
-            fn_constructor_args=(ray.put(job),),
+            fn_constructor_args=(ray.put(settings),),
             batch_size=1,
             batch_format="pyarrow",
-            compute=ray.data.ActorPoolStrategy(min_size=1, initial_size=count, max_size=count),
-            max_task_retries=RETRIES,
+            compute=ray.data.ActorPoolStrategy(min_size=1, initial_size=workers, max_size=workers),
+            max_task_retries=_RETRIES,
             **needs,
         )
 
 
-def _workers(ray: Any, on_gpu: bool) -> tuple[int, dict[str, float]]:
-    """How many workers there is room for, and what each needs."""
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    kind = "GPU" if on_gpu else "CPU"
-    amounts = [int(node[kind]) for node in nodes if node.get(kind, 0) >= 1]
-    if not amounts:
-        raise PipelineError(f"the Ray cluster has no {kind}. Add a machine with one (engines need GPUs, ONNX CPUs).")
-    # On the CPU one Detector uses all the cores of its machine.
-    return (sum(amounts), {"num_gpus": 1}) if on_gpu else (len(amounts), {"num_cpus": min(amounts)})
-
-
-def _tasks(inputs: list[Input], size: int) -> list[list[Input]]:
-    """Runs of `size` images. A video is a task of its own."""
-    tasks = []
-    for moving, group in groupby(inputs, is_moving):
-        run, step = list(group), 1 if moving else size
-        tasks += [run[start : start + step] for start in range(0, len(run), step)]
-    return tasks
+def _results(dataset: Any) -> Iterator[Result]:
+    for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow"):
+        for row in block["results"]:
+            results = pickle.loads(row.as_buffer())
+            if isinstance(results, PipelineError):
+                raise results
+            yield from results

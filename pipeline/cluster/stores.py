@@ -7,16 +7,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+from pipeline import video
 from pipeline.errors import PipelineError, require
 from pipeline.images.decode import MAX_BYTES
 from pipeline.results import Failure
 from pipeline.sources import IMAGE_SUFFIXES
-from pipeline.video import is_live, is_video, public_name
+
+_PASSWORD = re.compile(r"\w+://[^/:]*:(?!\d+/)[^@]*@")  # a colon that starts no port, and then an "@"
 
 
 class File(NamedTuple):
     source: str  # what the records call it
     path: str  # absolute, or within the store
+    is_video: bool  # in a store, as far as its name tells
     store: Any = None  # a pyarrow file system
 
 
@@ -24,26 +27,37 @@ Input = File | Failure
 
 
 def expand(sources: Iterable[str | os.PathLike[str] | Failure]) -> list[Input]:
+    """Make paths absolute, and list what the URIs of stores hold.
+
+    Raises:
+        PipelineError: a source is a stream, a store cannot be listed, or there are only failures.
+    """
     inputs: list[Input] = []
-    here = Path.cwd()
+    working_folder = Path.cwd()
     for entry in sources:
         if isinstance(entry, Failure):
             inputs.append(entry)
-        elif is_live(source := os.fspath(entry)):
-            raise PipelineError(f"{public_name(source)} is a stream or webcam, which runs on one device, without Ray.")
-        elif "://" in source and not os.path.lexists(source):
-            inputs += _listed(source)
+            continue
+        source = os.fspath(entry)
+        if video.is_live(source):
+            name = video.public_name(source)
+            raise PipelineError(f"{name} is a stream or webcam, which runs on one device, without Ray.")
+        if "://" in source and not os.path.lexists(source):
+            inputs += _list_store(source)
         else:
-            inputs.append(File(source, str(here / source)))
-    if inputs and all(isinstance(entry, Failure) for entry in inputs):
-        raise PipelineError(f"{inputs[0].source}: {inputs[0].error}")  # type: ignore[union-attr]
+            inputs.append(File(source, str(working_folder / source), video.is_video(source)))
+    failures = [entry for entry in inputs if isinstance(entry, Failure)]
+    if inputs and len(failures) == len(inputs):
+        raise PipelineError(f"{failures[0].source}: {failures[0].error}")
     return inputs
 
 
 def fetch(entry: Input) -> str | bytes | Failure:
-    """An image in the form that `Detector.stream` takes."""
-    if isinstance(entry, Failure) or entry.store is None:
-        return entry if isinstance(entry, Failure) else entry.path
+    """An image in a form that `Detector.stream` takes: a local file's path, or an object's content."""
+    if isinstance(entry, Failure):
+        return entry
+    if entry.store is None:
+        return entry.path
     try:
         with entry.store.open_input_file(entry.path) as file:
             if file.size() > MAX_BYTES:
@@ -54,29 +68,36 @@ def fetch(entry: Input) -> str | bytes | Failure:
 
 
 def unreadable(entry: File, error: OSError) -> Failure:
+    """The result for an object that a worker cannot read."""
     return Failure(entry.source, f"cannot read it ({error}). Check the workers' access to the store")
 
 
-def _listed(uri: str) -> list[Input]:
+def _list_store(uri: str) -> list[Input]:
     """An object, or the images and videos below a prefix, in the order that a local folder would have."""
-    stores = require("pyarrow.fs", "ray")
-    if re.match(r"\w+://[^/:]*:(?!\d+/)[^@]*@", uri):
+    fs = require("pyarrow.fs", "ray")
+    if _PASSWORD.match(uri):
         raise PipelineError("a source's URI holds a password. Pass it as the store's own tools do, in the environment.")
-    name, mark, settings = uri.partition("?")  # settings may hold secrets, so no record or message repeats them
+    name, mark, query = uri.partition("?")
+    settings = mark + query  # they may hold secrets, so no record or message repeats them
     name = name.rstrip("/")
     try:
-        store, root = stores.FileSystem.from_uri(quote(name, safe="/:@") + mark + settings)
-        kind = store.get_file_info(root).type
-        if kind == stores.FileType.File:
-            return [File(name, root, store)]
-        found = store.get_file_info(stores.FileSelector(root, allow_not_found=True, recursive=True))
+        store, root = fs.FileSystem.from_uri(quote(name, safe="/:@") + settings)
+        if store.get_file_info(root).type == fs.FileType.File:
+            return [File(name, root, _named_as_video(root), store)]
+        found = store.get_file_info(fs.FileSelector(root, allow_not_found=True, recursive=True))
     except (OSError, ValueError, NotImplementedError) as error:
-        cause = str(error).replace(mark + settings, "")
+        cause = str(error).replace(settings, "")
         raise PipelineError(f"cannot list {name} ({cause}). Check the address and your credentials.") from error
-    tails = sorted((info.path[len(root) :] for info in found if info.is_file), key=lambda tail: tail.split("/"))
-    files: list[Input] = [
-        File(name + tail, root + tail, store)
-        for tail in tails
-        if "/." not in tail and (tail.lower().endswith(IMAGE_SUFFIXES) or is_video(tail))
-    ]
+
+    below_root = [info.path.removeprefix(root) for info in found if info.is_file]
+    files: list[Input] = []
+    for path in sorted(below_root, key=lambda path: path.split("/")):
+        hidden = "/." in path
+        is_video = _named_as_video(path)
+        if not hidden and (is_video or path.lower().endswith(IMAGE_SUFFIXES)):
+            files.append(File(name + path, root + path, is_video, store))
     return files or [Failure(name, "no image or video has this name or lies below it. Name an object or a folder")]
+
+
+def _named_as_video(path: str) -> bool:
+    return path.lower().endswith(video.SUFFIXES)

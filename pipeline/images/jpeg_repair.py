@@ -109,7 +109,7 @@ def _scans(data: bytes, layout: jpeg.Layout) -> list[Scan]:
         raise ValueError(_INCOMPLETE)  # any part of an arithmetic code is a valid one
     unfinished = {(component, coefficient) for component in layout.components[::3] for coefficient in range(64)}
     scans: list[Scan] = []
-    tables = []
+    tables: list[bytes] = []
     while unfinished:
         found = _MARKER.search(data, at)
         if found is None:

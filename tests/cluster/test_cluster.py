@@ -1,32 +1,46 @@
 """Every Ray here is started by the test, on loopback, and so is the S3 server."""
 
+import io
 import ipaddress
 import json
 import logging
 import os
 import socket
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import cv2
+import numpy as np
 import psutil
 import pytest
+from PIL import Image
 
 from pipeline import Detector, cluster
 from pipeline.cluster import stores
-from pipeline.cluster.session import private
+from pipeline.cluster.connection import starting_privately
 from pipeline.errors import PipelineError
 from pipeline.outputs.records import record
 from pipeline.results import Failure
-from tests.support import ROOT, cli, photos, share_found
+from tests.support import DEMO, ROOT, SCENES, cli, share_found
 
 ray = pytest.importorskip("ray")
-SCENES = sorted((ROOT / "samples" / "images").iterdir())
+
+
+def three_pages():
+    first, *others = map(Image.open, SCENES[:3])
+    file = io.BytesIO()
+    first.save(file, "TIFF", save_all=True, append_images=others)
+    return file.getvalue()
+
+
+DARK_12_BITS = cv2.imencode(".png", np.arange(1500, dtype=np.uint16).reshape(30, 50))[1].tobytes()
 
 
 @pytest.fixture(scope="module")
 def model(exported):
-    return exported(ROOT / "weights" / "demo.pt")
+    return exported(DEMO)
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +62,7 @@ def bucket():
         store = fs.S3FileSystem(endpoint_override=endpoint, scheme="http", region="us-east-1", allow_bucket_creation=1)
         store.create_dir("photos")
         files = {"a/b.jpg": SCENES[0].read_bytes(), "a-é%20.JPG": SCENES[1].read_bytes(), "bad.jpg": b"no image"}
+        files |= {"b.tif": three_pages(), "dark.png": DARK_12_BITS}
         for name, content in (files | {"notes.txt": b"text", ".hidden/a.jpg": b"hidden"}).items():
             with store.open_output_stream(f"photos/day 1/{name}") as file:
                 file.write(content)
@@ -83,8 +98,11 @@ def descendants(word):
     return found
 
 
-def test_a_private_ray_gives_the_same_records_from_disk_and_s3_and_stays_on_loopback(model, bucket):
-    words = ("samples/images", "gone.jpg", f"s3://photos/day 1/{bucket}", "--model", model, "--classes", "star,circle")
+def test_a_private_ray_gives_the_same_records_from_disk_and_s3_and_stays_on_loopback(model, bucket, tmp_path):
+    pages = tmp_path / "pages.tif"
+    pages.write_bytes(three_pages())
+    words = ("samples/images", "gone.jpg", pages, f"s3://photos/day 1/{bucket}", "--model", model)
+    words += ("--classes", "star,circle")
     addresses, servers = set(), []
     with ThreadPoolExecutor(1) as pool:
         job = pool.submit(cli, "detect", *words, "--device", "all", cwd=ROOT)
@@ -99,10 +117,31 @@ def test_a_private_ray_gives_the_same_records_from_disk_and_s3_and_stays_on_loop
 
     done = job.result()
     assert done.returncode == 1, done.stderr
-    names = [str(scene.relative_to(ROOT)) for scene in SCENES] + ["gone.jpg"]
-    names += [f"s3://photos/day 1/{name}" for name in ("a/b.jpg", "a-é%20.JPG", "bad.jpg")]
-    wanted = alone(model, [*SCENES, ROOT / "gone.jpg", *SCENES[:2], b"no image"], classes=["star", "circle"])
-    assert_same(records(done), [{**entry, "source": name} for entry, name in zip(wanted, names, strict=True)])
+    names = [str(scene.relative_to(ROOT)) for scene in SCENES] + ["gone.jpg"] + [str(pages)] * 3
+    names += [f"s3://photos/day 1/{name}" for name in ("a/b.jpg", "a-é%20.JPG", *["b.tif"] * 3, "bad.jpg")]
+    inputs = [*SCENES, ROOT / "gone.jpg", pages, *SCENES[:2], pages, b"no image"]
+    wanted = alone(model, inputs, classes=["star", "circle"])
+    *got, dark = records(done)
+    assert_same(got, [{**entry, "source": name} for entry, name in zip(wanted, names, strict=True)])
+    assert "--bit-depth" in dark["error"]
+
+
+def test_a_python_caller_keeps_its_environment_and_reads_its_own_spelling(model, tmp_path):
+    (tmp_path / "dark.png").write_bytes(DARK_12_BITS)
+    program = """if True:
+        import os, sys, ray.data
+        from ray.data._internal.usage.collector import usage_collection_disabled
+        from pipeline import cluster
+        before = dict(os.environ)
+        for result in cluster.stream(sys.argv[2:], sys.argv[1], {"conf": 0.5}, devices="all", address=None):
+            print(dict(os.environ) == before, usage_collection_disabled(), result.error)
+    """
+    words = [sys.executable, "-c", program, model, SCENES[0], tmp_path / "dark.png"]
+    done = subprocess.run(words, cwd=ROOT, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr
+    found, failed = done.stdout.splitlines()
+    assert found == "True True None"
+    assert failed.startswith("True True") and "with bit_depth" in failed
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +149,7 @@ def two_machines():
     """The address of a cluster of two nodes. It is used from other processes, which inherit its token."""
     from ray.cluster_utils import Cluster
 
-    with private():
+    with starting_privately():
         nodes = Cluster()
         try:
             for _ in range(2):
@@ -156,8 +195,8 @@ def test_what_cannot_run_is_refused_before_ray_starts(model, bucket):
         closed.bind(("127.0.0.1", 0))  # ours, and not listening
         address = f"127.0.0.1:{closed.getsockname()[1]}"
         for sources, devices, cluster_address, cause in [
-            (SCENES, [0, 1], None, "runs on the CPU"),
-            (SCENES, [0], address, "Leave out --device"),
+            (SCENES, [0, 1], None, "runs on the CPU|GPU|TensorRT"),
+            (SCENES, [0], address, "Leave out device"),
             (SCENES, "all", f"ray://{address}", "HOST:PORT"),
             (SCENES, "all", address, "no Ray cluster answers"),
             ([f"rtsp://{address}/live"], "all", None, "stream or webcam"),
@@ -173,8 +212,9 @@ def test_a_video_is_a_task_of_its_own():
 
 
 @pytest.mark.gpu
-def test_a_gpu_worker_finds_what_a_detector_does(exported, built):
-    engine, paths = built(exported("yolov8n.pt")), photos(100)
+def test_a_gpu_worker_finds_what_a_detector_does(model, tuned):
+    engine = tuned(model)
+    paths = SCENES
     done = cli("detect", *paths, "--model", engine, "--device", "all")
     assert done.returncode == 0, done.stderr
     assert "GPU worker" in done.stderr
