@@ -12,7 +12,6 @@ import numpy as np
 from pipeline.errors import ImageError
 from pipeline.images import jpeg, jpeg_repair, pillow, png, tiff
 from pipeline.images.encoded import Encoded, load_with_opencv
-from pipeline.images.pillow import orientation as pillow_orientation  # noqa: F401
 
 FORMATS = "JPEG, PNG, WebP, TIFF, BMP, GIF, PNM, AVIF, HEIC or JPEG 2000"
 _PILLOW_FORMATS = ("WEBP", "BMP", "GIF", "AVIF", "JPEG2000")
