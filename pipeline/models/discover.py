@@ -1,98 +1,268 @@
-"""Which file in ./weights a command takes when it is given none."""
+"""Which model file a command takes."""
 
 import logging
+import os
+import shlex
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 from pipeline import demo
-from pipeline.errors import PipelineError, command
+from pipeline.errors import PipelineError, command, option
 from pipeline.files import sha256
 from pipeline.gpu.device import gpu_count
 from pipeline.models.files import CHECKPOINT_SUFFIXES, ENGINE_SUFFIXES, read_sidecar
-from pipeline.spec import Origin, Spec, sidecar_path
+from pipeline.models.lineage import ModelFile, is_named_after_its_source, staleness
+from pipeline.spec import Origin, sidecar_path
 
 log = logging.getLogger("pipeline")
+
+Verb = Literal["export", "build", "detect", "eval", "bench"]
+
 WEIGHTS = Path("weights")
+# Where the YOLO trainers save their checkpoints, and so where those get exported.
+_TRAINING_RUNS = ("runs/*/weights", "runs/*/*/weights", "runs/*/*/*/weights")
 
 
-def model_for(verb: Literal["export", "build", "detect"], given: Path | None, device: object = "auto") -> Path:
-    """`given`, or else the newest file that the command can use."""
+def model_for(
+    verb: Verb, given: Path | None, device: object = "auto", inputs: Iterable[str | os.PathLike[str]] = ()
+) -> Path:
+    """The model that a command works on: `given`, or else the newest file in ./weights that it can use.
+
+    Args:
+        verb: the command. "detect" also serves any other command that runs a model.
+        given: the model that the user named, if any.
+        device: with "cpu", no engine is taken.
+        inputs: the sources or the dataset that the model is to run on. The demo model is taken only for ./samples.
+
+    Raises:
+        PipelineError: there is no model, it is stale or damaged, or the user may well mean another.
+    """
     if given:
+        if verb != "export":
+            _check_named(given)
         return given
-    files = sorted((f for f in WEIGHTS.glob("[!.]*") if f.is_file()), key=lambda f: -f.stat().st_mtime_ns)
     if verb == "export":
-        chosen = _to_export(files)
-        missing = f"no checkpoint in ./{WEIGHTS}. Put one there, or name one: {command('export', 'yolo11n.pt')}"
+        chosen = _to_export()
     elif verb == "build":
-        floats = ((f, spec) for f in files if (spec := _spec(f)) and not spec.quantized_from)
-        chosen = next((f for f, spec in floats if _fresh(f, spec.origin)), None)
-        missing = f"no up-to-date ONNX file in ./{WEIGHTS}. Name one, or first run: {command('export')}"
+        chosen = _to_build()
     else:
-        chosen = _to_detect(files, device != "cpu" and gpu_count() > 0)
-        missing = f"no up-to-date model in ./{WEIGHTS}. Name one with --model, or first run: {command('export')}"
-    if chosen is None:
-        raise PipelineError(missing)
+        chosen = _to_run(verb, list(inputs), engines=device != "cpu" and gpu_count() > 0)
     log.info("Using %s, the newest fitting file in ./%s", chosen, WEIGHTS)
     return chosen
 
 
 def fp16_twin(engine: Path) -> Path | None:
     """For an INT8 engine, an FP16 one beside it that was built from the same float model in the same way."""
-
-    def recipe(file: Path, precision: str) -> tuple | None:
-        made = read_sidecar(file) if sidecar_path(file).exists() else None
-        if not made or made.precision != precision:
-            return None
-        source = (made.spec and made.spec.quantized_from) or made.origin
-        return source.sha256, made.batch, made.opt_level, made.tensorrt, made.gpu
-
-    own, others = recipe(engine, "int8"), (f for f in engine.parent.iterdir() if f.suffix.lower() in ENGINE_SUFFIXES)
-    return next((other for other in sorted(others) if recipe(other, "fp16") == own), None) if own else None
-
-
-def _to_export(files: list[Path]) -> Path | None:
-    """A download may keep its publisher's date, so the bundled demo comes last however new the clone is."""
-    sources = (f for f in files if f.suffix.lower() in CHECKPOINT_SUFFIXES or _spec(f) is None)
-    first = next(sources, None)
-    return next(sources, first) if first and sha256(first) == demo.SHA256 else first
-
-
-def _to_detect(files: list[Path], gpu: bool) -> Path | None:
-    engines = [f for f in files if gpu and f.suffix.lower() in ENGINE_SUFFIXES]
-    for file in files:
-        if file in engines and _engine_fits(file):
-            return file
-        if (spec := _spec(file)) and _fresh(file, spec.origin, spec.quantized_from):
-            # Exporting the same graph again does not outdate its engine.
-            own = (e for e in engines if sidecar_path(e).exists() and read_sidecar(e).origin.name == file.name)
-            return next(filter(_engine_fits, own), file)
+    recipe = _recipe(engine, "int8")
+    if recipe is None:
+        return None
+    for other in sorted(engine.parent.iterdir()):
+        if other.suffix.lower() in ENGINE_SUFFIXES and _recipe(other, "fp16") == recipe:
+            return other
     return None
 
 
-def _engine_fits(engine: Path) -> bool:
-    if not sidecar_path(engine).exists():
-        return True  # another tool's: nothing says what it was made from
-    made = read_sidecar(engine)
-    return made.spec is not None and _fresh(engine, made.origin, made.spec.origin, made.spec.quantized_from)
+def _recipe(engine: Path, precision: str) -> tuple[object, ...] | None:
+    """All that went into an engine of this precision, but the precision. None for any other engine."""
+    model = ModelFile.read(engine)
+    sidecar = model.sidecar
+    if sidecar is None or sidecar.precision != precision:
+        return None
+    return model.graphs[0].sha256, sidecar.batch, sidecar.opt_level, sidecar.tensorrt, sidecar.gpu
 
 
-def _fresh(file: Path, *origins: Origin | None) -> bool:
-    for origin in filter(None, origins):
-        source = file.with_name(Path(origin.name).name or file.name)
-        if source != file and source.is_file() and sha256(source) != origin.sha256:
-            log.info("Passing over %s: %s has changed since it was made", file, source.name)
-            return False
-    return True
+def _check_named(path: Path) -> None:
+    """Refuse a stale model, unless the user has set it apart from its source by giving it another name."""
+    if path.suffix.lower() not in (".onnx", *ENGINE_SUFFIXES) or not path.is_file():
+        return  # whatever opens the model says what is wrong with it
+    model = ModelFile.read(path)
+    if is_named_after_its_source(model):
+        _check_fresh(model)
 
 
-def _spec(file: Path) -> Spec | Literal[False] | None:
-    """None for another tool's ONNX file, and False for anything that is no readable ONNX file."""
-    if file.suffix.lower() != ".onnx":
+def _check_fresh(model: ModelFile) -> None:
+    stale = staleness(model)
+    if stale is None:
+        return
+    if is_named_after_its_source(model):
+        companion = f", along with {sidecar_path(model.path).name}" if model.sidecar else ""
+        way_through = f"move it to another folder or give it another name{companion}"
+    else:
+        way_through = "name it in the command"
+    raise PipelineError(
+        f"{model.path} is out of date: {stale.changed} has changed since it was made. Renew it, adding any options "
+        f"that it was made with: {' && '.join(stale.renewal)}\nTo use it as it is, {way_through}."
+    )
+
+
+def _to_export() -> Path:
+    """The demo comes last however new the clone is, because a download may keep its publisher's date."""
+    bundled = None
+    for source in _exportable(_newest_first([WEIGHTS])):
+        if not _is_demo_checkpoint(source):
+            return source
+        bundled = source
+
+    trained = _own_checkpoint(_nearby_folders())
+    if trained:
+        raise PipelineError(f"no checkpoint of yours is in ./{WEIGHTS}. Name one: {command('export', trained)}")
+    if bundled is None:
+        example = command("export", "yolo11n.pt")
+        raise PipelineError(f"no checkpoint in ./{WEIGHTS}. Put one there, or name one: {example}")
+    _warn_of_demo(bundled)
+    return bundled
+
+
+def _exportable(files: Iterable[Path]) -> Iterator[Path]:
+    """Checkpoints, and ONNX files from other tools."""
+    for file in files:
+        if file.suffix.lower() in CHECKPOINT_SUFFIXES:
+            yield file
+        elif file.suffix.lower() == ".onnx":
+            try:
+                if ModelFile.read(file).spec is None:
+                    yield file
+            except PipelineError as error:  # exporting again is the cure, so this must not stop the export
+                log.warning("warning: passing over a file: %s", error)
+
+
+def _to_build() -> Path:
+    floats = (model for model in _models(_newest_first([WEIGHTS]), engines=False) if not model.graphs)
+    own, bundled = _own_and_demo(floats)
+
+    other = _newer_nearby(own, engines=False)
+    if other:
+        raise PipelineError(f"your newest model is not in ./{WEIGHTS}. Name it: {command('build', other.path)}")
+    model = own or _demo_for_want_of_another(bundled)
+    _check_fresh(model)
+    return model.path
+
+
+def _to_run(verb: Verb, inputs: list[str | os.PathLike[str]], engines: bool) -> Path:
+    files = _newest_first([WEIGHTS])
+    if inputs and all(map(demo.is_sample, inputs)):
+        newest = next(_models(files, engines), None)
+        if newest and _is_demo(newest):
+            return _fresh_engine_or_itself(newest, files, engines)
+    own, bundled = _own_and_demo(_models(files, engines))
+
+    other = _newer_nearby(own, engines)
+    if other:
+        naming = option("model", shlex.quote(str(other.path)))
+        raise PipelineError(f"your newest model is not in ./{WEIGHTS}. Name it by adding: {naming}")
+    if own:
+        return _fresh_engine_or_itself(own, files, engines)
+    on_noise = verb == "bench" and not inputs
+    if bundled and not on_noise and not _own_checkpoint([WEIGHTS]):
+        raise PipelineError(
+            f"./{WEIGHTS} holds only the demo model, which finds the shapes in ./{demo.SAMPLES} and nothing else. Name "
+            f"your model with {option('model')}, or get one for COCO's objects: {command('export', 'yolo11n.pt')}"
+        )
+    return _fresh_engine_or_itself(_demo_for_want_of_another(bundled), files, engines)
+
+
+def _fresh_engine_or_itself(model: ModelFile, files: list[Path], engines: bool) -> Path:
+    """An ONNX file's engine is preferred to it, since exporting the same graph again does not outdate that."""
+    if engines and not model.is_engine:
+        built = [ModelFile.read(file) for file in files if _is_built_from(file, model.path)]
+        for engine in built:
+            if staleness(engine) is None:
+                return engine.path
+        if built:
+            model = built[0]
+    _check_fresh(model)
+    return model.path
+
+
+def _is_built_from(file: Path, graph: Path) -> bool:
+    if file.suffix.lower() not in ENGINE_SUFFIXES or not sidecar_path(file).exists():
         return False
-    from pipeline.graph import onnxfile  # slow to import, and not needed where the newest file is an engine
+    return read_sidecar(file).origin.name == graph.name
 
-    try:
-        return onnxfile.load(file)[1]
-    except PipelineError as error:
-        log.warning("warning: passing over a file: %s", error)
-        return False
+
+def _demo_for_want_of_another(bundled: ModelFile | None) -> ModelFile:
+    """The demo model, unless there is none or a checkpoint of the user's is waiting to be exported."""
+    waiting = _own_checkpoint([WEIGHTS])
+    if waiting:
+        raise PipelineError(f"{waiting} has not been exported. First run: {command('export', waiting)}")
+    if bundled is None:
+        raise PipelineError(f"no exported model in ./{WEIGHTS}. Name one, or first run: {command('export')}")
+    _warn_of_demo(bundled.path)
+    return bundled
+
+
+def _warn_of_demo(path: Path) -> None:
+    log.warning("warning: %s is the demo model, for ./%s only. To use your own model, name it.", path, demo.SAMPLES)
+
+
+def _own_and_demo(models: Iterable[ModelFile]) -> tuple[ModelFile | None, ModelFile | None]:
+    """The first of the user's own models, or else the first that is the demo."""
+    bundled = None
+    for model in models:
+        if not _is_demo(model):
+            return model, None
+        bundled = bundled or model
+    return None, bundled
+
+
+def _newer_nearby(chosen: ModelFile | None, engines: bool) -> ModelFile | None:
+    """Another network of the user's that was exported or built outside ./weights after `chosen`."""
+    since = _modified(chosen.path) if chosen else -1
+    for file in _newest_first(_nearby_folders()):
+        if _modified(file) <= since:
+            break
+        with suppress(PipelineError, OSError):  # nobody asked for this file
+            for model in _models([file], engines):
+                if model.spec and not _is_demo(model) and _network(model) != _network(chosen):
+                    return model
+    return None
+
+
+def _network(model: ModelFile | None) -> str | None:
+    """The hash of the checkpoint behind a model."""
+    return model.spec.origin.sha256 if model and model.spec else None
+
+
+def _models(files: Iterable[Path], engines: bool) -> Iterator[ModelFile]:
+    """Those of the files that can detect. Each is opened only when it is reached, and a damaged one raises."""
+    suffixes = (".onnx", *ENGINE_SUFFIXES) if engines else (".onnx",)
+    for file in files:
+        if file.suffix.lower() in suffixes:
+            model = ModelFile.read(file)
+            another_tools_engine = model.is_engine and model.sidecar is None
+            if model.spec or another_tools_engine:
+                yield model
+
+
+def _own_checkpoint(folders: Iterable[Path]) -> Path | None:
+    """The user's newest checkpoint. Of a training run's, that is its best and not its last."""
+    for file in _newest_first(folders):
+        if file.suffix.lower() in CHECKPOINT_SUFFIXES and not _is_demo_checkpoint(file):
+            best = file.with_name("best.pt")
+            return best if file.name == "last.pt" and best.is_file() else file
+    return None
+
+
+def _is_demo(model: ModelFile) -> bool:
+    return model.spec is not None and demo.is_demo(model.spec.origin)
+
+
+def _is_demo_checkpoint(file: Path) -> bool:
+    return file.name == demo.CHECKPOINT_NAME and demo.is_demo(Origin(file.name, sha256(file)))
+
+
+def _nearby_folders() -> list[Path]:
+    return [Path(), *(folder for pattern in _TRAINING_RUNS for folder in Path().glob(pattern))]
+
+
+def _newest_first(folders: Iterable[Path]) -> list[Path]:
+    """The model files in the folders, without the hidden ones, which are drafts."""
+    suffixes = (".onnx", *ENGINE_SUFFIXES, *CHECKPOINT_SUFFIXES)
+    files = [file for folder in folders for file in folder.glob("[!.]*") if file.suffix.lower() in suffixes]
+    return sorted(filter(Path.is_file, files), key=_modified, reverse=True)
+
+
+def _modified(file: Path) -> int:
+    return file.stat().st_mtime_ns

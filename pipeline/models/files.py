@@ -17,11 +17,11 @@ CHECKPOINT_SUFFIXES = (".pt", ".pth")
 
 def is_engine(path: Path) -> bool:
     """True for an engine and False for an ONNX file. Anything else is refused."""
-    suffix = path.suffix.lower()
+    if path.is_dir():
+        raise PipelineError(f"{path} is a folder. Name the model's file.")
     if not path.is_file():
-        raise PipelineError(
-            f"{path} is a folder. Name the model's file." if path.is_dir() else f"there is no file {path}"
-        )
+        raise PipelineError(f"there is no file {path}")
+    suffix = path.suffix.lower()
     if suffix in CHECKPOINT_SUFFIXES:
         raise PipelineError(f"{path} is a checkpoint. Export it first: {command('export', path)}")
     if suffix not in (".onnx", *ENGINE_SUFFIXES):
@@ -30,21 +30,39 @@ def is_engine(path: Path) -> bool:
 
 
 def read_sidecar(engine: Path) -> Sidecar:
+    """Read the JSON file beside an engine. Raises a `PipelineError` if it is missing or damaged."""
     path = sidecar_path(engine)
+    rebuild = command("build", "MODEL.onnx", "-o", engine, "--overwrite")
     if not path.exists():
-        raise PipelineError(f"{engine} has no {path.name} beside it. Copy that too, or run: {command('build')}")
-    return specs.loads(Sidecar, path.read_bytes(), path, f"Build the engine again: {command('build')}")
+        raise PipelineError(f"{engine} has no {path.name} beside it. Copy that too, or run: {rebuild}")
+    return specs.loads(Sidecar, path.read_bytes(), path, f"Build the engine again: {rebuild}")
+
+
+def default_onnx_name(source: Path) -> Path:
+    """Where `export` writes a checkpoint or an ONNX file if it is given no output."""
+    return source.with_suffix(".e2e.onnx" if source.suffix.lower() == ".onnx" else ".onnx")
 
 
 def export_again(model: Path, *flags: object) -> str:
     """The command that gives a model another tail. It starts from the ONNX file, which knows its size and names."""
-    built = model.suffix.lower() != ".onnx" and sidecar_path(model).exists()
-    graph = model.with_name(read_sidecar(model).origin.name) if built else model.with_suffix(".onnx")
+    graph = model.with_suffix(".onnx")
+    if model.suffix.lower() != ".onnx" and sidecar_path(model).exists():
+        graph = model.with_name(read_sidecar(model).origin.name)
     return command("export", graph, *flags)
+
+
+def rebuild_words(graph: Path, engine: Path, sidecar: Sidecar) -> list[object]:
+    """The arguments of the `build` command that makes `engine` from `graph` as it was made before."""
+    words: list[object] = [graph, "-o", engine, f"--{sidecar.precision}"]
+    if sidecar.spec:
+        words += ["--batch", sidecar.batch]
+    return words
 
 
 @dataclass(frozen=True)
 class EngineFile:
+    """An engine's bytes, with whatever describes them."""
+
     path: Path
     plan: bytes
     sidecar: Sidecar | None  # None if another tool built it
@@ -52,27 +70,35 @@ class EngineFile:
 
     @classmethod
     def read(cls, path: Path) -> "EngineFile":
+        """Read an engine, and check it against its sidecar if it has one. Raises a `PipelineError` if it is damaged."""
         refuse_lfs_pointer(path)
         data = path.read_bytes()
-        if sidecar_path(path).exists():
-            file = cls(path, data, sidecar := read_sidecar(path), None)
-            if len(data) < sidecar.size:
-                raise file.unusable(f"it is truncated to {len(data)} of {sidecar.size} bytes")
-            if hashlib.sha256(data).hexdigest() != sidecar.sha256:
-                raise file.unusable(f"it is damaged, or {sidecar_path(path).name} belongs to another engine")
-            return file
-        end = 4 + int.from_bytes(data[:4], "little")
-        if data[4:5] != b"{" or end >= len(data):
-            return cls(path, data, None, None)
+        if not sidecar_path(path).exists():
+            return cls._from_another_tool(path, data)
+        sidecar = read_sidecar(path)
+        file = cls(path, data, sidecar, None)
+        if len(data) < sidecar.size:
+            raise file.unusable(f"it is truncated to {len(data)} of {sidecar.size} bytes")
+        if hashlib.sha256(data).hexdigest() != sidecar.sha256:
+            raise file.unusable(f"it is damaged, or {sidecar_path(path).name} belongs to another engine")
+        return file
+
+    @classmethod
+    def _from_another_tool(cls, path: Path, data: bytes) -> "EngineFile":
+        """A plain plan, or Ultralytics' file: a length of four bytes, a JSON header of that length, and the plan."""
+        plain = cls(path, data, None, None)
+        header_end = 4 + int.from_bytes(data[:4], "little")
+        if data[4:5] != b"{" or header_end >= len(data):
+            return plain
         try:
-            return cls(path, data[end:], None, json.loads(data[4:end]))
+            return cls(path, data[header_end:], None, json.loads(data[4:header_end]))
         except (ValueError, RecursionError):
-            raise cls(path, data, None, None).unusable("its header is damaged") from None
+            raise plain.unusable("its header is damaged") from None
 
     def unusable(self, cause: str) -> PipelineError:
         """The one message for an engine that cannot be loaded, with the command that makes it anew."""
         words: list[object] = ["MODEL.onnx", "-o", self.path]
-        if made := self.sidecar:
-            words = [self.path.with_name(made.origin.name), "-o", self.path, f"--{made.precision}"]
-            words += ["--batch", made.batch] if made.spec else []
-        return PipelineError(f"cannot use {self.path}: {cause}. Rebuild it on this machine: {command('build', *words)}")
+        if self.sidecar:
+            words = rebuild_words(self.path.with_name(self.sidecar.origin.name), self.path, self.sidecar)
+        rebuild = command("build", *words, "--overwrite")  # a damaged or copied engine is not known to be ours
+        return PipelineError(f"cannot use {self.path}: {cause}. Rebuild it on this machine: {rebuild}")
