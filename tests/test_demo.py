@@ -27,7 +27,7 @@ def test_the_demo_finds_the_shapes_in_float_and_in_int8(exported, tmp_path, caps
     model, int8 = exported(CHECKPOINT), tmp_path / "q.int8.onnx"
     assert describe(model).canvas == Canvas(256, 256)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # the calibrated graph, not an engine
-    done = cli("build", model, "--int8", "--calib", SAMPLES / "images", "-o", tmp_path / "q.engine")
+    done = cli("build", model, "--int8", "--calib", SAMPLES / "images", "-o", int8)
     assert done.returncode == 0, done.stderr
     capsys.readouterr()
     assert main(["eval", "--model", str(model), str(int8), "--data", str(SAMPLES / "data.yaml"), "--json"]) == 0

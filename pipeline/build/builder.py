@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import onnx
 
 from pipeline.build.precision import half_and_exact, is_quantized, to_half
-from pipeline.build.rewrites import for_fp16, for_runtime_tail
+from pipeline.build.rewrites import for_fp16, for_many_candidates
 from pipeline.build.timing_cache import TimingCache
 from pipeline.errors import PipelineError, option
 from pipeline.gpu import trt
@@ -40,6 +40,7 @@ class Settings:
     opt_level: int = 3
     workspace_mib: int | None = None  # TensorRT's default is all of the GPU's memory
     timing_cache: Path | None = None
+    overwrite_cache: bool = False  # replace that file if it does not fit, even if it is not ours
 
 
 class ParsedNetwork(NamedTuple):
@@ -65,7 +66,7 @@ def prepare(model: onnx.ModelProto, spec: Spec | None, profile: Profile, setting
     if spec and settings.precision == "fp16":
         model = for_fp16(model)
     if spec and settings.precision != "fp32":
-        model = for_runtime_tail(model)  # every tail starts from the same TopK
+        model = for_many_candidates(model)
 
     pins = None
     if settings.precision == "fp32":
@@ -83,8 +84,7 @@ def prepare(model: onnx.ModelProto, spec: Spec | None, profile: Profile, setting
     if spec:
         parsed.network.name = NETWORK_NAME  # after parsing, which names the network too
     if pins:
-        half, exact = pins
-        trt.set_precision(parsed.network, config, half if spec else set(), exact)
+        trt.set_precision(parsed.network, config, pins.half if spec else set(), pins.exact)
     return Prepared(builder, parsed, config)
 
 
@@ -98,7 +98,7 @@ def build_plan(
     def work() -> bytes:
         with gpu.current() if gpu else nullcontext():
             builder, parsed, config = prepare(model, spec, profile, settings)
-            timings = TimingCache(config, cache_path) if cache_path else None
+            timings = TimingCache(config, cache_path, settings.overwrite_cache) if cache_path else None
             plan = builder.build_serialized_network(parsed.network, config)
             if plan is None:
                 raise PipelineError(
@@ -116,8 +116,8 @@ def _configure(builder: Any, profile: Profile, settings: Settings) -> Any:
     api = trt.api()
     config = trt.new_config(builder)
     shapes = builder.create_optimization_profile()
-    for name, (least, usual, most) in profile.items():
-        shapes.set_shape(name, least, usual, most)
+    for name, sizes in profile.items():
+        shapes.set_shape(name, sizes.least, sizes.usual, sizes.most)
     config.add_optimization_profile(shapes)
     config.builder_optimization_level = settings.opt_level
     config.profiling_verbosity = api.ProfilingVerbosity.DETAILED  # lets the benchmark name each layer's type

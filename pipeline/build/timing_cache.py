@@ -1,6 +1,5 @@
 """TensorRT's timing cache: kernel timings that later builds reuse. Builds that run side by side share one file."""
 
-import fcntl
 import logging
 import os
 import re
@@ -9,8 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from pipeline.files import cache_dir, write_atomic
+from pipeline.files import cache_dir, lock, write_atomic
 from pipeline.gpu import trt
+from pipeline.ownership import check_replaceable, record_written
 
 log = logging.getLogger("pipeline")
 
@@ -22,15 +22,23 @@ def default_path(gpu_name: str) -> Path:
 
 
 class TimingCache:
-    """The timings in `path`, given to the builder's `config`. Keep this object until the build has ended."""
+    """The timings in `path`, given to the builder's `config`. Keep this object until the build has ended.
 
-    def __init__(self, config: Any, path: Path) -> None:
+    A cache that fits is only ever added to, whoever wrote it. Any other file is replaced only if we wrote it, or with
+    `overwrite`.
+    """
+
+    def __init__(self, config: Any, path: Path, overwrite: bool = False) -> None:
         self._config = config
         self._path = path
         self._loaded = self._read()
-        if not self._attach(self._loaded):
-            log.info("Starting a new timing cache: %s does not fit this TensorRT and GPU", path)
+        attached = self._attach(self._loaded)
+        if not attached:
             self._attach(b"")
+        if self._loaded and not (attached and self._was_understood()):
+            log.info("%s is no timing cache for this TensorRT and GPU", path)
+            if not overwrite:
+                check_replaceable(path, overwrite=False)
 
     def save(self) -> None:
         """Write the timings of the finished build, with those that other builds have saved meanwhile."""
@@ -41,6 +49,7 @@ class TimingCache:
                 if stored and stored != self._loaded:
                     self._merge(stored)
                 write_atomic(self._path, bytes(self._cache.serialize()))
+                record_written(self._path)
         except OSError as error:  # a read-only home costs only time, and is no reason to lose the engine
             log.warning("warning: cannot save the timing cache %s (%s)", self._path, error.strerror)
 
@@ -55,6 +64,12 @@ class TimingCache:
         trt.complaint()  # or it would be given as the reason for a later failure
         return False
 
+    def _was_understood(self) -> bool:
+        """Whether the file gave the cache its content. Some versions take any other file for an empty cache."""
+        content = bytes(self._cache.serialize())
+        empty = self._config.create_timing_cache(b"")
+        return content == self._loaded or len(content) > len(bytes(empty.serialize()))
+
     def _merge(self, stored: bytes) -> None:
         other = self._config.create_timing_cache(stored)
         if not (other and self._cache.combine(other, ignore_mismatch=False)):
@@ -66,10 +81,7 @@ def _locked(folder: Path) -> Iterator[None]:
     """Keep other builds from saving. The lock is on the folder, because each save replaces the file."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        except OSError as error:  # some network file systems; the save is atomic all the same
-            log.debug("Cannot lock %s: %s", folder, error.strerror)
+        lock(descriptor)
         yield
     finally:
         os.close(descriptor)

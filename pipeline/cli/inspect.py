@@ -4,20 +4,30 @@ import argparse
 import platform
 from importlib import metadata, util
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from pipeline.errors import PipelineError, command, install_command
 from pipeline.spec import Spec
 from pipeline.text import printable
 
-Rows = dict[str, str]
+if TYPE_CHECKING:
+    from pipeline.backends.tensorrt.engine import Port
 
-# What each extra is for, and the modules that it brings.
+Rows = dict[str, str]  # the text that is printed after each heading
+
+
+class _Extra(NamedTuple):
+    purpose: str
+    modules: tuple[str, ...]
+
+
 _EXTRAS = {
-    "export": ("export", ("torch", "onnxsim", "ultralytics")),
-    "gpu": ("engines", ("tensorrt", "cuda.bindings", "cuda.core", "PyNvVideoCodec")),
-    "video": ("video", ("av",)),
-    "ray": ("several GPUs or machines", ("ray",)),
+    "export": _Extra("export", ("torch", "onnxsim", "ultralytics")),
+    "gpu": _Extra("engines", ("tensorrt", "cuda.bindings", "cuda.core", "PyNvVideoCodec")),
+    "video": _Extra("video", ("av",)),
+    "ray": _Extra("several GPUs or machines", ("ray",)),
 }
+_NAMES_SHOWN = 8
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,67 +37,104 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from pipeline.models.files import is_engine
 
-    rows = _machine() if args.file is None else _engine(args.file) if is_engine(args.file) else _onnx(args.file)
-    print("\n".join(printable(f"{name:12} {text}") for name, text in rows.items()))
+    if args.file is None:
+        rows = _machine_rows()
+    elif is_engine(args.file):
+        rows = _engine_rows(args.file)
+    else:
+        rows = _onnx_rows(args.file)
+    for heading, text in rows.items():
+        print(printable(f"{heading:12} {text}"))
     return 0
 
 
-def _detector(spec: Spec) -> Rows:
-    canvas, limits = spec.canvas, spec.thresholds
+def _detector_rows(spec: Spec) -> Rows:
+    canvas = spec.canvas
     sizes = ", ".join(f"{height}x{width}" for height, width in [(canvas.height, canvas.width), *canvas.smaller])
-    nms = "no NMS needed" if spec.end_to_end else f"iou {limits.iou}" + ", agnostic" * limits.agnostic
+    names = ", ".join(spec.names[:_NAMES_SHOWN])
+    if len(spec.names) > _NAMES_SHOWN:
+        names += ", ..."
     rows = {
         "model": f"{spec.family}, {spec.task}",
-        "classes": f"{len(spec.names)}: {', '.join(spec.names[:8])}" + ", ..." * (len(spec.names) > 8),
+        "classes": f"{len(spec.names)}: {names}",
         "canvas": f"{sizes}, {canvas.resize}, padded with {canvas.pad}",
     }
     if spec.anchors:  # else another tool's, and the rest is unknown
         rows["tail"] = f"{spec.tail}, on the best {spec.candidates} of {spec.anchors} anchors"
-        changes = "can change per run" if spec.tail == "runtime" else "baked in"
-        rows["thresholds"] = f"conf {limits.conf}, {nms}, max-det {limits.max_det} ({changes})"
+        rows["thresholds"] = _thresholds(spec)
         rows["made from"] = f"{spec.origin.name} (SHA-256 {spec.origin.sha256[:12]})"
     return rows
 
 
-def _onnx(path: Path) -> Rows:
+def _thresholds(spec: Spec) -> str:
+    thresholds = spec.thresholds
+    nms = f"iou {thresholds.iou}"
+    if spec.end_to_end:
+        nms = "no NMS needed"
+    elif thresholds.agnostic:
+        nms += ", agnostic"
+    changeable = "can change per run" if spec.tail == "runtime" else "baked in"
+    return f"conf {thresholds.conf}, {nms}, max-det {thresholds.max_det} ({changeable})"
+
+
+def _onnx_rows(path: Path) -> Rows:
     from onnx.helper import printable_value_info
 
+    from pipeline.build.precision import is_quantized
     from pipeline.graph import onnxfile
 
     model, spec = onnxfile.load(path)
-    graph, weights = model.graph, {tensor.name for tensor in model.graph.initializer}
-    quantized = ", with INT8 Q/DQ nodes" * any(node.op_type == "DequantizeLinear" for node in graph.node)
     opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), None)
-    rows = {"file": f"ONNX, opset {opset}, {len(graph.node)} nodes{quantized}"}
-    for name, ports in (("inputs", graph.input), ("outputs", graph.output)):
-        rows[name] = "  ".join(printable_value_info(port).lstrip("%") for port in ports if port.name not in weights)
-    foreign = f"exported by {model.producer_name or 'another tool'}; to detect with it, run: {command('export', path)}"
-    return rows | (_detector(spec) if spec else {"model": foreign})
+    rows = {"file": f"ONNX, opset {opset}, {len(model.graph.node)} nodes"}
+    if is_quantized(model):
+        rows["file"] += ", with INT8 Q/DQ nodes"
+    for heading, tensors in (("inputs", onnxfile.fed_inputs(model)), ("outputs", model.graph.output)):
+        rows[heading] = "  ".join(printable_value_info(tensor).lstrip("%") for tensor in tensors)
+    if spec:
+        return rows | _detector_rows(spec)
+    producer = model.producer_name or "another tool"
+    rows["model"] = f"exported by {producer}; to detect with it, run: {command('export', path)}"
+    return rows
 
 
-def _engine(path: Path) -> Rows:
+def _engine_rows(path: Path) -> Rows:
     from pipeline.backends.tensorrt.engine import Engine, open_gpu
-    from pipeline.backends.tensorrt.foreign import recognise
+    from pipeline.backends.tensorrt.foreign import describe_engine
     from pipeline.models.files import EngineFile
 
     file = EngineFile.read(path)
-    rows = {"file": "an engine built by " + ("Ultralytics" if file.header else "another tool, such as trtexec")}
-    if made := file.sidecar:
-        rows["file"] = f"an {made.precision.upper()} engine for batches of up to {made.batch}, from {made.origin.name}"
-        rows["built with"] = f"TensorRT {made.tensorrt} at level {made.opt_level} on {made.gpu}"
-        rows |= _detector(made.spec) if made.spec else {}
+    sidecar = file.sidecar
+    if sidecar:
+        precision = sidecar.precision.upper()
+        rows = {
+            "file": f"an {precision} engine for batches of up to {sidecar.batch}, from {sidecar.origin.name}",
+            "built with": f"TensorRT {sidecar.tensorrt} at level {sidecar.opt_level} on {sidecar.gpu}",
+        }
+        if sidecar.spec:
+            rows |= _detector_rows(sidecar.spec)
+    elif file.header:
+        rows = {"file": "an engine built by Ultralytics"}
+    else:
+        rows = {"file": "an engine without a JSON file, such as trtexec builds"}
+
     try:
         engine = Engine(file, open_gpu(0))
-        for name, ports in (("inputs", engine.inputs), ("outputs", engine.outputs)):
-            rows[name] = "  ".join(f"{key}[{p.dtype}, {'x'.join(map(str, p.shape))}]" for key, p in ports.items())
-        return rows | _detector(recognise(engine)) | {"detect": "runs it here"}
+        rows["inputs"] = _ports(engine.inputs)
+        rows["outputs"] = _ports(engine.outputs)
+        rows |= _detector_rows(describe_engine(engine))
+        rows["detect"] = "runs it here"
     except PipelineError as error:
-        if not (made or file.header or "inputs" in rows):
+        if not (sidecar or file.header or "inputs" in rows):
             raise  # nothing shows that it is an engine at all
-        return rows | {"detect": f"cannot run it here: {error}"}
+        rows["detect"] = f"cannot run it here: {error}"
+    return rows
 
 
-def _machine() -> Rows:
+def _ports(ports: "dict[str, Port]") -> str:
+    return "  ".join(f"{name}[{port.dtype}, {'x'.join(map(str, port.shape))}]" for name, port in ports.items())
+
+
+def _machine_rows() -> Rows:
     from pipeline.concurrency import cores
     from pipeline.gpu.device import gpu_count
 
@@ -95,30 +142,35 @@ def _machine() -> Rows:
         "system": f"{platform.system()} {platform.machine()}, {cores()} cores, Python {platform.python_version()}",
         "CPU": f"ONNX Runtime {metadata.version('onnxruntime')} runs ONNX files",
     }
-    rows |= {f"GPU {ordinal}": _gpu(ordinal) for ordinal in range(gpu_count())} or {"GPU": "none, or no NVIDIA driver"}
-    for extra, (purpose, modules) in _EXTRAS.items():
-        missing = ", ".join(module for module in modules if not _installed(module))
-        if extra == "gpu" and not gpu_count():
+    for ordinal in range(gpu_count()):
+        rows[f"GPU {ordinal}"] = _describe_gpu(ordinal)
+    if not gpu_count():
+        rows["GPU"] = "none, or no NVIDIA driver"
+    for name, extra in _EXTRAS.items():
+        if name == "gpu" and not gpu_count():
             continue
-        rows[extra] = f"lacks {missing}. For {purpose}: {install_command(extra)}" if missing else "installed"
+        missing = ", ".join(module for module in extra.modules if not _installed(module))
+        rows[name] = f"lacks {missing}. For {extra.purpose}: {install_command(name)}" if missing else "installed"
     return rows
 
 
-def _gpu(ordinal: int) -> str:
+def _describe_gpu(ordinal: int) -> str:
     from pipeline.backends.tensorrt.engine import open_gpu
     from pipeline.gpu import trt
 
     try:
         gpu = open_gpu(ordinal)
-        from pipeline.gpu.nvjpeg import HARDWARE, Codec
+        from pipeline.gpu.nvjpeg import HARDWARE, Codec  # needs the CUDA packages, which `open_gpu` has vouched for
 
-        return (
-            f"{gpu.name}, compute capability {gpu.compute_capability}, {gpu.memory()[1] / 2**30:.0f} GiB, "
-            f"{'with' if Codec(gpu, HARDWARE).available else 'no'} hardware JPEG decoder; TensorRT "
-            f"{trt.api().__version__} {'with' if trt.has_plugin('EfficientNMS_TRT') else 'without'} EfficientNMS_TRT"
-        )
+        _, total_bytes = gpu.memory()
+        decoder = "with" if Codec(gpu, HARDWARE).available else "no"
+        plugin = "with" if trt.has_plugin("EfficientNMS_TRT") else "without"
     except PipelineError as error:
         return f"present, but not usable: {error}"
+    return (
+        f"{gpu.name}, compute capability {gpu.compute_capability}, {total_bytes / 2**30:.0f} GiB, "
+        f"{decoder} hardware JPEG decoder; TensorRT {trt.api().__version__} {plugin} EfficientNMS_TRT"
+    )
 
 
 def _installed(module: str) -> bool:

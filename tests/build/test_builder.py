@@ -4,43 +4,36 @@ import logging
 from collections import Counter
 from dataclasses import replace
 
+import numpy as np
 import onnx
 import pytest
 
 from pipeline import Detector, PipelineError
 from pipeline.build.builder import Settings, build_plan, prepare
 from pipeline.build.engine_file import usable_tail
-from pipeline.build.int8 import Options
+from pipeline.build.int8.options import Int8Options
 from pipeline.build.int8.quantizer import quantize
 from pipeline.build.precision import half_and_exact, to_half
-from pipeline.build.rewrites import for_runtime_tail
+from pipeline.build.rewrites import for_many_candidates
 from pipeline.gpu import trt
 from pipeline.graph import onnxfile
+from pipeline.graph.inference import open_session
 from pipeline.graph.ops import to_graph
 from pipeline.graph.shapes import profile_for
 from pipeline.graph.tails import attach_tail
-from pipeline.spec import NETWORK_NAME
-from tests.support import DEMO, FLOAT_RECIPES, OTHER_FAMILIES, ROOT, data, photos, reference, share_found
+from pipeline.spec import BOXES, INPUT, NETWORK_NAME
+from tests.support import DEMO, FLOAT_RECIPES, OTHER_FAMILIES, SCENES, assert_same
+
+RECIPES = [[DEMO], [DEMO, "--aspect"], *FLOAT_RECIPES, *OTHER_FAMILIES]
+
+
+def recipe_id(recipe):
+    return " ".join(getattr(word, "name", word) for word in recipe)
 
 
 def candidates(path):
     model, spec = onnxfile.load(path)
     return onnxfile.detach_tail(model, spec), spec
-
-
-@pytest.fixture
-def api(use_tensorrt, monkeypatch):
-    """TensorRT-RTX, told which GPU to build for."""
-    module, new_config = use_tensorrt("tensorrt_rtx"), trt.new_config
-
-    def for_ada(builder):
-        config = new_config(builder)
-        config.num_compute_capabilities = 1
-        config.set_compute_capability(module.ComputeCapability.SM89, 0)
-        return config
-
-    monkeypatch.setattr(trt, "new_config", for_ada)
-    return module
 
 
 def build(api, model, spec, precision):
@@ -51,7 +44,7 @@ def build(api, model, spec, precision):
     return [(layer.type.name, layer.get_output(0).dtype.name) for layer in network]
 
 
-@pytest.mark.parametrize("recipe", FLOAT_RECIPES + OTHER_FAMILIES, ids=" ".join)
+@pytest.mark.parametrize("recipe", RECIPES, ids=recipe_id)
 def test_fp16_graphs_build_strongly_typed(exported, api, recipe):
     model, spec = candidates(exported(*recipe))
     spec = usable_tail(spec)
@@ -60,14 +53,14 @@ def test_fp16_graphs_build_strongly_typed(exported, api, recipe):
 
 
 def test_fp32_graphs_build_strongly_typed(exported, api):
-    model, spec = candidates(exported("yolov8n.pt"))
+    model, spec = candidates(exported(DEMO))
     assert "HALF" not in {dtype for _, dtype in build(api, model, usable_tail(spec), "fp32")}
 
 
-@pytest.mark.parametrize("recipe", FLOAT_RECIPES + OTHER_FAMILIES, ids=" ".join)
+@pytest.mark.parametrize("recipe", RECIPES, ids=recipe_id)
 def test_int8_graphs_build_strongly_typed(exported, api, recipe):
     model, spec = candidates(exported(*recipe))
-    model = quantize(model, spec, Options(data("coco-calib"), "max", 4, 0, guard=False))
+    model = quantize(model, spec, Int8Options(SCENES[0].parent, "max", 4, 0, no_guard=True))
     nodes = Counter(node.op_type for node in model.graph.node)
     assert nodes["QuantizeLinear"] > nodes["Conv"]  # most convolutions have two: for the input and for the weights
     layers = build(api, model, usable_tail(spec), "int8")
@@ -97,45 +90,46 @@ def test_only_a_detector_gets_our_network_name(exported, api):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # TensorRT-RTX takes a timing cache, but puts nothing in
 def test_a_build_keeps_its_timing_cache_and_shows_signs_of_life(exported, api, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("pipeline.build.builder.HEARTBEAT_SECONDS", 0.05)
-    model, spec = candidates(exported(ROOT / "weights" / "demo.pt", "--nms", "runtime"))
+    model, spec = candidates(exported(DEMO, "--nms", "runtime"))
     cache, profile = tmp_path / "new" / "timings", profile_for(model, spec, 2, {})
     for damage in (False, False, True):
         if damage:
             cache.write_bytes(b"junk")
         with caplog.at_level(logging.INFO, "pipeline"):
-            assert build_plan(model, spec, profile, Settings(workspace_mib=512, timing_cache=cache), None)
+            assert build_plan(model, spec, profile, Settings("fp16", 3, 512, cache, overwrite_cache=damage), None)
         assert len(cache.read_bytes()) > 4
     assert "Still building" in caplog.text
 
 
 def test_an_operator_that_tensorrt_lacks_is_named(exported, api):
-    model, spec = candidates(exported("yolov8n.pt"))
-    with pytest.raises(PipelineError, match=r"EfficientNMS_TRT.*--plugin"):
+    model, spec = candidates(exported(DEMO))
+    with pytest.raises(PipelineError, match=r"EfficientNMS_TRT.*with plugin"):
         prepare(model, spec, {}, Settings())
 
 
-def test_the_fp16_graph_finds_the_reference_with_boxes_in_fp32(exported, tmp_path):
-    model, spec = candidates(exported("yolov8n.pt"))
+def test_the_fp16_graph_finds_the_same_with_boxes_in_fp32(exported, tmp_path):
+    model, spec = candidates(exported(DEMO))
     half = to_half(model)
     onnx.checker.check_model(half, full_check=True)
     onnxfile.save(attach_tail(half, spec), spec, tmp_path / "half.onnx")
-    with Detector(tmp_path / "half.onnx") as detector:
-        results = list(detector.stream(photos(3)))
-    assert share_found(results, reference("yolov8n")[:3], 0.98) == 1
-    left = results[0].xyxy[:, 0]
-    assert (left[left > 512] % 0.5).any()
+    with Detector(tmp_path / "half.onnx") as narrow, Detector(exported(DEMO)) as exact:
+        for scene in SCENES[:3]:
+            assert_same(narrow(scene), exact(scene), pixels=0.5)
+    pixels = np.random.default_rng(0).random((1, 3, 256, 256), np.float32)
+    (boxes,) = open_session(half).run([BOXES], {INPUT: pixels})
+    assert (boxes != boxes.astype(np.float16)).mean() > 0.9
 
 
 @pytest.mark.parametrize("recipe", FLOAT_RECIPES, ids=" ".join)
 def test_a_weakly_typed_build_pins_no_neighbours_to_different_precisions(exported, recipe):
-    model = for_runtime_tail(candidates(exported(*recipe))[0])
+    model = for_many_candidates(candidates(exported(*recipe))[0])
     half, exact = half_and_exact(model)
     assert len(half) > 100 and not any(half.intersection(n.input) for n in model.graph.node if n.output[0] in exact)
     assert not any(node.output[0] in half for node in model.graph.node if node.op_type in ("TopK", "Min"))
 
 
 def test_a_weakly_typed_build_pins_the_arithmetic_after_the_last_convolutions(exported):
-    model, _ = candidates(exported("yolov8n.pt"))
+    model, _ = candidates(exported(DEMO))
     half, exact = half_and_exact(model)
     assert not half & exact and all(node.output[0] in half for node in model.graph.node if node.op_type == "Conv")
     pinned = {node.op_type for node in model.graph.node if exact.intersection(node.output)}

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pipeline.build.timing_cache import TimingCache
+from pipeline.errors import PipelineError
+from pipeline.ownership import MANIFEST
 
 
 class Cache:
@@ -38,13 +40,13 @@ def test_builds_side_by_side_keep_each_others_timings(tmp_path, before, kept):
         path.write_bytes(before)
     layers = [f"layer{number}" for number in range(8)]
     configs = [Config() for _ in layers]
-    caches = [TimingCache(config, path) for config in configs]
+    caches = [TimingCache(config, path, overwrite=before == b"junk") for config in configs]
     for config, layer in zip(configs, layers, strict=True):
         config.cache.layers.add(layer)
     with ThreadPoolExecutor(len(layers)) as pool:
         list(pool.map(TimingCache.save, caches))
     assert json.loads(path.read_bytes()) == [*layers, *kept]
-    assert list(tmp_path.iterdir()) == [path]
+    assert {file.name for file in tmp_path.iterdir()} == {"timings", MANIFEST}
 
 
 @pytest.mark.gpu
@@ -73,3 +75,7 @@ def test_tensorrt_merges_the_timings_of_two_builds(tmp_path):
             alone.append(len(bytes(config.get_timing_cache().serialize())))
             cache.save()
         assert path.stat().st_size > max(alone)
+
+        (tmp_path / "notes.txt").write_text("no timing cache, and somebody's work\n" * 10)
+        with pytest.raises(PipelineError, match="overwrite"):
+            TimingCache(builds[0].config, tmp_path / "notes.txt")

@@ -2,18 +2,21 @@
 
 import hashlib
 import logging
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
 
+from pipeline import ownership
 from pipeline import spec as specs
-from pipeline.build.int8.options import Options
-from pipeline.build.int8.placement import Group
+from pipeline.build.int8.groups import ScaleGroup
+from pipeline.build.int8.options import Int8Options
 from pipeline.build.int8.qdq import Setting
 from pipeline.errors import PipelineError
 from pipeline.files import write_atomic
+from pipeline.spec import Canvas
 
 log = logging.getLogger("pipeline")
 
@@ -22,6 +25,8 @@ _REVISION = 2  # raise it when the same inputs would give another calibration
 
 @dataclass(frozen=True)
 class Calibration:
+    """All that calibration decides. The fields are the keys of its file."""
+
     inputs: str  # the `fingerprint` of all that it depends on
     settings: tuple[Setting, ...]  # a group without one stays in float
     held_out: tuple[int, ...]  # images, by their place in `images.choose`
@@ -30,10 +35,30 @@ class Calibration:
 
 
 def fingerprint(
-    model: onnx.ModelProto, spec: specs.Spec, groups: Sequence[Group], images: Iterable[str], options: Options
+    model: onnx.ModelProto,
+    canvas: Canvas,
+    groups: Sequence[ScaleGroup],
+    image_hashes: Iterable[str],
+    options: Int8Options,
 ) -> str:
+    """A hash of all that a calibration depends on.
+
+    Users' calibration files hold it, so the text that is hashed is a file format. It is spelled out here, and must not
+    follow a change to the classes that it describes.
+    """
+    canvas_text = (
+        f"Canvas(height={canvas.height}, width={canvas.width}, resize={canvas.resize!r}, pad={canvas.pad}, "
+        f"margin={canvas.margin}, smaller={canvas.smaller})"
+    )
+    groups_text = ", ".join(
+        f"Group(tensors={group.tensors}, sources={group.computed}, read={group.convolution_inputs}, "
+        f"convolutions={group.convolutions})"
+        for group in groups
+    )
+    settings_text = f"{options.calib_method!r}, {float(options.max_float)}"
+    text = f"({_REVISION}, {canvas_text}, [{groups_text}], {list(image_hashes)}, {settings_text})"
     digest = hashlib.sha256(model.graph.SerializeToString())
-    digest.update(repr((_REVISION, spec.canvas, groups, list(images), options.method, options.max_float)).encode())
+    digest.update(text.encode())
     return digest.hexdigest()
 
 
@@ -42,9 +67,7 @@ def load(path: Path | None, inputs: str) -> Calibration | None:
     if path is None or not path.is_file():
         return None
     try:
-        stored = specs.loads(Calibration, path.read_bytes(), path, "Calibrating again.")
-        if stored != _sealed(stored):
-            raise PipelineError(f"{path} is damaged (its checksum is wrong). Calibrating again.")
+        stored = _read(path)
     except PipelineError as error:
         log.warning("warning: %s", error)
         return None
@@ -55,13 +78,37 @@ def load(path: Path | None, inputs: str) -> Calibration | None:
     return stored
 
 
+def check_replaceable(path: Path, overwrite: bool) -> None:
+    """Refuse to calibrate if saving the result would replace a file that is not ours, or has been edited."""
+    if os.access(path.parent, os.W_OK):  # else `save` only warns
+        ownership.check_replaceable(path, overwrite=overwrite, is_ours=_is_whole)
+
+
 def save(calibration: Calibration, path: Path) -> None:
+    """Write the calibration file, or warn: a model in a read-only folder is no reason to lose the build."""
     try:
-        write_atomic(path, specs.dumps(_sealed(calibration)).encode())
-    except OSError as error:  # the model may lie in a read-only folder, which is no reason to lose the build
+        write_atomic(path, specs.dumps(_with_checksum(calibration)).encode())
+    except OSError as error:
         log.warning("warning: cannot save %s (%s), so the next build will calibrate again", path, error.strerror)
+    else:
+        ownership.record_written(path)
 
 
-def _sealed(calibration: Calibration) -> Calibration:
+def _read(path: Path) -> Calibration:
+    stored = specs.loads(Calibration, path.read_bytes(), path, "It cannot be reused.")
+    if stored != _with_checksum(stored):
+        raise PipelineError(f"{path} is damaged or edited (its checksum is wrong). It cannot be reused.")
+    return stored
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        _read(path)
+    except PipelineError:
+        return False
+    return True
+
+
+def _with_checksum(calibration: Calibration) -> Calibration:
     text = specs.dumps(replace(calibration, checksum=""))
     return replace(calibration, checksum=hashlib.sha256(text.encode()).hexdigest())

@@ -11,7 +11,8 @@ import numpy as np
 import onnx
 
 from pipeline import sources
-from pipeline.errors import ImageError, PipelineError
+from pipeline.build.int8.options import ADVISED_IMAGES, LEAST_IMAGES
+from pipeline.errors import ImageError, PipelineError, option
 from pipeline.geometry import letterbox
 from pipeline.graph.inference import open_session
 from pipeline.images import decode
@@ -19,8 +20,7 @@ from pipeline.spec import INPUT, Spec
 
 log = logging.getLogger("pipeline")
 
-LEAST = 4  # some to calibrate on, and some to check with
-ADVISED = 100
+_FEW_IMAGES = 20  # fewer get a warning
 
 
 def choose(folder: Path, limit: int) -> dict[str, str]:
@@ -34,48 +34,68 @@ def choose(folder: Path, limit: int) -> dict[str, str]:
     faults = []
     for path in paths:
         if len(chosen) == limit:
-            log.info("Taking %d of the %d images in %s (--calib-images changes that)", limit, len(paths), folder)
+            log.info(
+                "Taking %d of the %d images in %s (%s changes that)", limit, len(paths), folder, option("calib_images")
+            )
             break
         try:
             data = decode.read(path)
-            if (digest := hashlib.sha256(data).hexdigest()) not in chosen:
+            digest = hashlib.sha256(data).hexdigest()
+            if digest not in chosen:
                 decode.decode(data)
                 chosen[digest] = path
         except ImageError as error:
             faults.append(f"{path}: {error}")
+
     if faults:
         log.warning("warning: left out %d unreadable calibration image(s), such as %s", len(faults), faults[0])
-    if len(chosen) < LEAST:
+    if len(chosen) < LEAST_IMAGES:
         raise PipelineError(
-            f"{folder} holds {len(chosen)} distinct, readable image(s), and INT8 needs at least {LEAST}. "
-            f"Give --calib a folder of {ADVISED} or more, like those that the model will see."
+            f"{folder} holds {len(chosen)} distinct, readable image(s), and INT8 needs at least {LEAST_IMAGES}. "
+            f"Give {option('calib')} a folder of {ADVISED_IMAGES} or more, like those that the model will see."
         )
-    if len(chosen) < ADVISED // 5:
-        log.warning("warning: %d images give rough ranges and a rough check; %d are advised", len(chosen), ADVISED)
+    if len(chosen) < _FEW_IMAGES:
+        log.warning(
+            "warning: %d images give rough ranges and a rough check; %d are advised", len(chosen), ADVISED_IMAGES
+        )
     return dict(sorted(chosen.items()))
 
 
 def run(
     model: onnx.ModelProto, spec: Spec, paths: Iterable[str], inner: Sequence[str] = ()
 ) -> Iterator[dict[str, np.ndarray]]:
-    """For each image, the graph's outputs and its `inner` tensors by name, without the batch axis."""
-    opened = onnx.ModelProto()
-    opened.CopyFrom(model)
-    opened.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
-    names, runner = [output.name for output in opened.graph.output], open_session(opened)
-    del opened
-    for _, alike in groupby((_input(path, spec) for path in paths), key=np.shape):
-        while batch := list(islice(alike, spec.fixed_batch or 1)):
-            filler = batch[-1:] * ((spec.fixed_batch or 1) - len(batch))
-            # Some versions hand the input back as a view that does not keep it alive.
-            feed = {INPUT: np.stack(batch + filler)}
-            outputs = [feed.get(name, output) for name, output in zip(names, runner.run(names, feed), strict=True)]
-            for row in range(len(batch)):
-                yield {name: output[row] for name, output in zip(names, outputs, strict=True)}
+    """Run a graph. Yields for each image its outputs and its `inner` tensors by name, without the batch axis."""
+    session = open_session(_with_outputs(model, inner))
+    names = [*(output.name for output in model.graph.output), *inner]
+    batch_size = spec.fixed_batch or 1
+    for batch in _batches((_network_input(path, spec) for path in paths), batch_size):
+        padding = [batch[-1]] * (batch_size - len(batch))
+        feed = {INPUT: np.stack(batch + padding)}
+        tensors = dict(zip(names, session.run(names, feed), strict=True))
+        if INPUT in tensors:  # some versions hand the input back as a view that does not keep it alive
+            tensors[INPUT] = feed[INPUT]
+        for row in range(len(batch)):
+            yield {name: tensor[row] for name, tensor in tensors.items()}
 
 
-def _input(path: str, spec: Spec) -> np.ndarray:
+def _with_outputs(model: onnx.ModelProto, names: Sequence[str]) -> onnx.ModelProto:
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    copy.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    return copy
+
+
+def _batches(inputs: Iterable[np.ndarray], size: int) -> Iterator[list[np.ndarray]]:
+    """Runs of up to `size` neighbours that have one shape."""
+    for _, alike in groupby(inputs, key=np.shape):
+        while batch := list(islice(alike, size)):
+            yield batch
+
+
+def _network_input(path: str, spec: Spec) -> np.ndarray:
     try:
-        return letterbox(decode.decode(decode.read(path)), spec.canvas)[0]
+        pixels = decode.decode(decode.read(path))
     except ImageError as error:
         raise PipelineError(f"{path} changed during calibration: {error}") from error
+    planes, _ = letterbox(pixels, spec.canvas)
+    return planes

@@ -7,11 +7,12 @@ import numpy as np
 import onnx
 
 from pipeline.build.int8 import images, qdq
-from pipeline.build.int8.guard import Candidates, detail_errors, iou
-from pipeline.build.int8.placement import Group
+from pipeline.build.int8.groups import ScaleGroup
+from pipeline.build.int8.guard import Candidates, detail_errors, iou, take
 from pipeline.build.int8.qdq import Setting
 from pipeline.graph.onnxfile import CANDIDATE_COUNT
 from pipeline.graph.ops import Graph
+from pipeline.graph.patterns import conv_geometry
 from pipeline.spec import BOXES, SCORES, Spec
 
 log = logging.getLogger("pipeline")
@@ -19,23 +20,30 @@ log = logging.getLogger("pipeline")
 IMAGES = 16
 STRETCHES = 16
 TOLERATED = 0.025  # of `_Probe.error`. Not less, since each float stretch costs two slow conversions
+_COST_OF_MOVING = 150  # a GPU moves one value in the time of this many multiplications
+_LIKELY_SCORE = 0.05
+_MOST_LIKELY = 300  # candidates of one image
 
 
-def shares_of_work(graph: Graph, groups: Sequence[Group], areas: Mapping[str, int]) -> np.ndarray:
-    """Roughly each group's share of the time. A GPU moves one value in the time of 150 multiplications."""
-    tensors, work = graph.tensors(), np.zeros(len(groups))
-    for i, group in enumerate(groups):
+def shares_of_work(graph: Graph, groups: Sequence[ScaleGroup], areas: Mapping[str, int]) -> np.ndarray:
+    """Roughly each group's share of the time. `areas` has the number of pixels in each convolution's input."""
+    tensors = graph.tensors()
+    work = np.zeros(len(groups))
+    for index, group in enumerate(groups):
         for node in qdq.convolutions(tensors, group):
-            weights, area = node.inputs[1].values, areas[node.inputs[0].name]
-            read = area * weights.shape[1] * node.attrs.get("group", 1)
-            work[i] += 150 * read + area / np.prod(node.attrs.get("strides", 1)) * (weights.size + 150 * len(weights))
+            kernel = node.inputs[1].values
+            input_area = areas[node.inputs[0].name]
+            output_area = input_area / np.prod(conv_geometry(node).strides)
+            values_read = input_area * kernel.shape[1] * node.attrs.get("group", 1)
+            values_written = output_area * len(kernel)
+            work[index] += output_area * kernel.size + _COST_OF_MOVING * (values_read + values_written)
     return work / work.sum()
 
 
 def worth_quantising(
     model: onnx.ModelProto,
     spec: Spec,
-    groups: Sequence[Group],
+    groups: Sequence[ScaleGroup],
     settings: Sequence[Setting],
     work: np.ndarray,
     paths: Sequence[str],
@@ -49,51 +57,78 @@ def worth_quantising(
     log.debug("INT8 everywhere: error %.5f", total)
     if total <= TOLERATED:
         return list(settings)
-    # Neighbours go together: that bounds the search, and a lone float layer costs two conversions.
-    middles = np.cumsum(work) - work / 2
-    labels = (middles * STRETCHES).astype(int)
-    stretches = [np.flatnonzero(labels == label).tolist() for label in np.unique(labels)]
+
+    stretches = _cut_into_stretches(work)
     log.info("Measuring what INT8 costs in each of %d stretches of the network", len(stretches))
-    errors = np.array([probe.error([settings[i] for i in stretch]) for stretch in stretches])
+    errors = np.array([probe.error([settings[index] for index in stretch]) for stretch in stretches])
     costs = np.array([work[stretch].sum() for stretch in stretches])
     for stretch, error, cost in zip(stretches, errors, costs, strict=True):
         log.debug("from %s: error %.5f, %.1f%% of the work", groups[stretch[0]].name, error, 100 * cost)
     errors *= total / max(errors.sum(), 1e-12)  # they add up only roughly
-    floats = {len(stretches)}  # the head
-    for i in np.argsort(-errors / costs).tolist():
-        if total > TOLERATED and costs[i] <= budget:
-            floats.add(i)
-            total, budget = total - errors[i], budget - costs[i]
-    for i, stretch in enumerate(stretches):
-        # One or two INT8 layers between float ones do not pay for their conversions.
-        if i not in floats and {i - 1, i + 1} <= floats and len(stretch) <= 2 and costs[i] <= budget:
-            floats.add(i)
-            budget -= costs[i]
-    return [settings[j] for i, stretch in enumerate(stretches) if i not in floats for j in stretch]
+
+    in_float = _choose_float_stretches(stretches, errors, costs, total, budget)
+    in_int8 = [stretch for number, stretch in enumerate(stretches) if number not in in_float]
+    return [settings[index] for stretch in in_int8 for index in stretch]
+
+
+def _cut_into_stretches(work: np.ndarray) -> list[list[int]]:
+    """Runs of groups with about equal work. That bounds the search, and a lone float layer costs two conversions."""
+    middles = np.cumsum(work) - work / 2
+    labels = (middles * STRETCHES).astype(int)
+    return [np.flatnonzero(labels == label).tolist() for label in np.unique(labels)]
+
+
+def _choose_float_stretches(
+    stretches: Sequence[Sequence[int]], errors: np.ndarray, costs: np.ndarray, total_error: float, budget: float
+) -> set[int]:
+    """Take those with the most error for their work, until the rest is tolerable or the budget is spent."""
+    head = len(stretches)  # it follows the last stretch, and is always in float
+    in_float = {head}
+    for number in np.argsort(-errors / costs).tolist():
+        if total_error > TOLERATED and costs[number] <= budget:
+            in_float.add(number)
+            total_error -= errors[number]
+            budget -= costs[number]
+    # One or two INT8 layers between float ones do not pay for their conversions.
+    for number, stretch in enumerate(stretches):
+        enclosed = number not in in_float and {number - 1, number + 1} <= in_float
+        if enclosed and len(stretch) <= 2 and costs[number] <= budget:
+            in_float.add(number)
+            budget -= costs[number]
+    return in_float
 
 
 class _Probe:
-    def __init__(self, model: onnx.ModelProto, spec: Spec, groups: Sequence[Group], paths: Sequence[str]) -> None:
-        self._model, self._spec, self._groups, self._paths = model, spec, groups, paths
+    """Measures, on a few images, how far the model with some groups in INT8 is from the float model."""
+
+    def __init__(self, model: onnx.ModelProto, spec: Spec, groups: Sequence[ScaleGroup], paths: Sequence[str]) -> None:
+        self._model = model
+        self._spec = spec
+        self._groups = groups
+        self._paths = paths
+        # The tensor that says from which anchor each candidate comes, if the graph has one.
         self._anchors = [node.output[1] for node in model.graph.node if node.input[1:] == [CANDIDATE_COUNT]][:1]
-        self._floats = list(images.run(model, spec, paths, self._anchors))
+        self._float_images = list(images.run(model, spec, paths, self._anchors))
 
     def error(self, settings: Sequence[Setting]) -> float:
         """The squared change of the likely candidates, in score and in place, relative to their squared scores."""
-        int8s = images.run(qdq.insert(self._model, self._groups, settings), self._spec, self._paths, self._anchors)
-        change = size = 0.0
-        for first, second in zip(self._floats, int8s, strict=True):
-            rows = np.flatnonzero(first[SCORES] > 0.05)[:300]
-            columns, scores = self._partners(first, rows, second), first[SCORES][rows]
-            moved = 1 - iou(first[BOXES][rows], second[BOXES][columns])
-            detail = detail_errors(self._spec, first, rows, second, columns)
-            change += ((second[SCORES][columns] - scores) ** 2 + scores**2 * (moved**2 + detail**2)).sum()
+        quantized = qdq.insert(self._model, self._groups, settings)
+        int8_images = images.run(quantized, self._spec, self._paths, self._anchors)
+        change = 0.0
+        size = 0.0
+        for floats, int8s in zip(self._float_images, int8_images, strict=True):
+            likely = take(floats, np.flatnonzero(floats[SCORES] > _LIKELY_SCORE)[:_MOST_LIKELY])
+            partners = self._partners(likely, int8s)
+            scores = likely[SCORES]
+            moved = 1 - iou(likely[BOXES], partners[BOXES])
+            detail = detail_errors(self._spec, likely, partners)
+            change += ((partners[SCORES] - scores) ** 2 + scores**2 * (moved**2 + detail**2)).sum()
             size += (scores**2).sum()
         return float(change / size)
 
-    def _partners(self, first: Candidates, rows: np.ndarray, second: Candidates) -> np.ndarray:
+    def _partners(self, likely: Candidates, int8s: Candidates) -> Candidates:
         """The candidates from the same anchors; where those are unknown or gone, the nearest boxes."""
-        likeness = iou(first[BOXES][rows, None], second[BOXES])
+        likeness = iou(likely[BOXES][:, None], int8s[BOXES])
         for name in self._anchors:
-            likeness += first[name][rows, None] == second[name]
-        return likeness.argmax(axis=1)
+            likeness += likely[name][:, None] == int8s[name]
+        return take(int8s, likeness.argmax(axis=1))

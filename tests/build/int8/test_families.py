@@ -7,8 +7,10 @@ import onnx
 import pytest
 
 from pipeline import Detector
-from pipeline.build.int8 import Options, guard, images, qdq, quantize, statistics
-from pipeline.build.int8.placement import find_groups
+from pipeline.build.int8 import guard, images, qdq, statistics
+from pipeline.build.int8.groups import find_groups
+from pipeline.build.int8.options import Int8Options
+from pipeline.build.int8.quantizer import quantize
 from pipeline.errors import PipelineError
 from pipeline.graph import onnxfile
 from pipeline.graph.ops import gs, producer, to_graph
@@ -44,7 +46,7 @@ def scales_met(tensor):
 )
 def test_every_family_is_quantised_by_structure(exported, weights, flags, last, attention):
     model, spec = candidates_of(exported(weights, *flags))
-    quantized = quantize(model, spec, Options(data("coco-calib"), max_images=4, max_float=0, guard=False))
+    quantized = quantize(model, spec, Int8Options(data("coco-calib"), calib_images=4, max_float=0, no_guard=True))
     onnx.checker.check_model(quantized, full_check=True)
     graph = gs.import_onnx(quantized)
     floats = [node for node in graph.nodes if node.op == "Conv" and isinstance(node.inputs[1], gs.Constant)]
@@ -62,14 +64,17 @@ def test_every_family_is_quantised_by_structure(exported, weights, flags, last, 
 @pytest.mark.parametrize("weights", ["yolov8n-seg.pt", "yolo11n-pose.pt"])
 def test_masks_and_keypoints_pass_the_guard(exported, weights):
     model, spec = candidates_of(exported(weights))
-    quantized = quantize(model, spec, Options(data("coco-calib"), max_images=12, max_float=0))
+    quantized = quantize(model, spec, Int8Options(data("coco-calib"), calib_images=12, max_float=0))
     paths = [str(path) for path in photos(4)]
     agreement = guard.compare(spec, images.run(model, spec, paths), images.run(quantized, spec, paths))
     assert 0 < agreement.detail_error < 0.1 * agreement.matched
 
 
 def test_yolox_nano_collapses_in_plain_int8_and_the_search_saves_it(exported):
-    (model, spec), options = candidates_of(exported("yolox_nano.onnx")), Options(data("coco-calib"), max_images=12)
+    (model, spec), options = (
+        candidates_of(exported("yolox_nano.onnx")),
+        Int8Options(data("coco-calib"), calib_images=12),
+    )
     with pytest.raises(PipelineError, match="much worse than the float one"):
         quantize(model, spec, replace(options, max_float=0))
     assert sum(node.op_type == "DequantizeLinear" for node in quantize(model, spec, options).graph.node) > 2 * 70
@@ -87,7 +92,7 @@ def test_corrected_biases_remove_most_of_the_mean_error(exported):
             if len(group.tensors) == 1
             and (producer(tensors[group.convolutions[0]]).attrs.get("group", 1) > 1) == depthwise
         )
-        corrected = qdq.fit(graph, group, 40.0, statistics.collect(model, spec, [group], paths).pixels)
+        corrected = qdq.setting_for(graph, group, 40.0, statistics.collect(model, spec, [group], paths).pixels)
         plain = qdq.Setting(group.name, corrected.scale, tuple((0.0,) * len(shift) for shift in corrected.shifts))
         name = group.convolutions[0]
         exact, before, after = (

@@ -1,6 +1,8 @@
 """Calibration, its file and the guard, through `build`, on a tiny detector of bright squares."""
 
+import errno
 import json
+import os
 import shutil
 from dataclasses import replace
 
@@ -11,8 +13,10 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from pipeline import Detector, demo
-from pipeline.build.int8 import Options, guard, quantize, sensitivity, statistics
-from pipeline.build.int8.placement import find_groups
+from pipeline.build.int8 import guard, sensitivity, statistics
+from pipeline.build.int8.groups import find_groups
+from pipeline.build.int8.options import Int8Options
+from pipeline.build.int8.quantizer import quantize
 from pipeline.cli import main
 from pipeline.export.candidates import add_candidates
 from pipeline.export.heads.base import Network
@@ -20,6 +24,7 @@ from pipeline.export.heads.distances import DistanceHead
 from pipeline.graph import onnxfile
 from pipeline.graph.inference import open_session
 from pipeline.graph.ops import Ops, gs, to_graph
+from pipeline.ownership import MANIFEST
 from pipeline.spec import BOXES, CLASSES, EXTRAS, PROTOS, SCORES, Canvas, Origin, Thresholds
 
 CANVAS = Canvas(64, 64)
@@ -59,14 +64,14 @@ def draw(folder, count=20, squares=3, seed=0):
 def build(tmp_path, monkeypatch, capsys):
     """build(*flags) -> exit status and messages, in a folder with m.onnx and calib/, and with no GPU in sight."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("pipeline.gpu.device.gpu_count", lambda: 0)
+    monkeypatch.setattr("pipeline.build.workflow.gpu_count", lambda: 0)
     onnxfile.save(*detector(), tmp_path / "m.onnx")
     draw(tmp_path / "calib")
     return lambda *flags: (main(["build", "m.onnx", "--int8", *flags]), capsys.readouterr().err)
 
 
 def written(folder):
-    return sorted(path.name for path in folder.iterdir() if path.is_file() and path.name != "m.onnx")
+    return sorted(path.name for path in folder.iterdir() if path.is_file() and path.name not in ("m.onnx", MANIFEST))
 
 
 @pytest.mark.parametrize("method", ["percentile", "mse", "max", "entropy"])
@@ -152,15 +157,66 @@ def test_calibration_is_reused_for_the_same_inputs_only(build, tmp_path):
 
 
 @pytest.mark.parametrize("damage", ["cut", "number", "format"])
-def test_a_damaged_calibration_file_gives_one_warning_and_is_replaced(build, tmp_path, damage):
+@pytest.mark.parametrize("manifest", [True, False])
+def test_a_damaged_or_edited_calibration_file_is_replaced_only_on_request(build, tmp_path, damage, manifest):
     build()
+    if not manifest:
+        (tmp_path / MANIFEST).unlink()
     path = tmp_path / "m.calib.json"
     whole = path.read_text()
     stored = json.loads(whole)
     stored["settings"][0]["scale"] *= 2
     path.write_text({"cut": whole[:500], "number": json.dumps(stored), "format": '{"format": 99}'}[damage])
+    changed = path.read_text()
     status, said = build()
+    assert (status, path.read_text()) == (2, changed) and "--overwrite" in said and "Calibrating on" not in said
+    status, said = build("--overwrite")
     assert (status, said.count("m.calib.json"), path.read_text()) == (0, 1, whole)
+
+
+def test_a_model_in_a_read_only_folder_is_calibrated_all_the_same(build, tmp_path, monkeypatch):
+    def refuse(path, _):
+        raise PermissionError(errno.EACCES, "Permission denied", str(path))
+
+    (tmp_path / "out").mkdir()
+    monkeypatch.setattr(
+        os, "access", lambda path, _: os.path.realpath(path) != str(tmp_path)
+    )  # root may write anywhere
+    monkeypatch.setattr("pipeline.build.int8.calibration.write_atomic", refuse)
+    status, said = build("-o", "out/q.onnx")
+    assert status == 0 and "cannot save m.calib.json" in said and (tmp_path / "out/q.onnx").exists()
+
+
+def test_files_without_a_manifest_are_known_by_their_content(build, tmp_path):
+    build()
+    (tmp_path / MANIFEST).unlink()
+    status, said = build("--calib-method", "max")
+    assert status == 0 and "Calibrating on" in said
+
+
+@pytest.mark.parametrize("ours_before", [False, True])
+def test_the_calibrated_graph_replaces_nobodys_work(build, tmp_path, ours_before):
+    path = tmp_path / "m.int8.onnx"
+    theirs = detector()[0]
+    if ours_before:
+        build()
+        theirs = onnx.load(path)
+        theirs.doc_string = "edited"
+    onnx.save(theirs, path)
+    status, said = build()
+    assert status == 2 and "--overwrite" in said and onnx.load(path) == theirs
+    assert build("--overwrite")[0] == 0 and onnx.load(path) != theirs
+
+
+def test_the_output_names_the_calibrated_graph_but_never_the_model(build, tmp_path):
+    status, said = build("-o", "q.engine")
+    assert (status, written(tmp_path)) == (2, []) and "--output q.onnx" in said
+    status, said = build("-o", "q.onnx", "--batch", "2")
+    assert (status, written(tmp_path)) == (2, []) and "--batch is for an engine" in said
+    status, said = build("-o", "m.onnx", "--overwrite")
+    assert (status, written(tmp_path)) == (2, []) and "would overwrite the input" in said
+    assert build("-o", "q.onnx", "--triton", "models")[0] == 0
+    assert written(tmp_path) == ["m.calib.json", "q.onnx"] and (tmp_path / "models/q/1/model.onnx").is_file()
 
 
 def test_an_interrupted_run_saves_nothing(build, tmp_path, monkeypatch):
@@ -203,7 +259,7 @@ def test_bad_values_are_refused(build, flags):
 
 def test_a_fixed_batch_gives_the_same_calibration(tmp_path):
     draw(tmp_path, 7)
-    dynamic, fixed = (quantize(*detector(batch=batch), Options(tmp_path)).graph.initializer for batch in (None, 3))
+    dynamic, fixed = (quantize(*detector(batch=batch), Int8Options(tmp_path)).graph.initializer for batch in (None, 3))
     for one, other in zip(dynamic, fixed, strict=True):
         np.testing.assert_allclose(onnx.numpy_helper.to_array(one), onnx.numpy_helper.to_array(other), atol=1e-6)
 
@@ -211,7 +267,7 @@ def test_a_fixed_batch_gives_the_same_calibration(tmp_path):
 def test_onnx_runtime_computes_the_graph_as_written(tmp_path):
     """Its own integer kernels would take over here, where Conv and Relu lie between DQ and Q."""
     draw(tmp_path)
-    model = quantize(*detector(), Options(tmp_path))
+    model = quantize(*detector(), Int8Options(tmp_path))
     pixels = {"images": np.float32(cv2.imread(str(tmp_path / "0-0.png")).transpose(2, 0, 1)[None] / 255)}
     (wanted,) = ReferenceEvaluator(onnx.version_converter.convert_version(model, 19)).run([SCORES], pixels)
     np.testing.assert_allclose(open_session(model).run([SCORES], pixels)[0], wanted, atol=1e-5)

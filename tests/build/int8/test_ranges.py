@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from pipeline.build.int8.ranges import METHODS, choose_range, histogram
-from pipeline.cli import int8_flags
+from pipeline.build.int8.options import METHODS
+from pipeline.build.int8.ranges import choose_range, histogram
 
 
 def activations(magnitude=1.0):
@@ -37,7 +37,3 @@ def test_odd_tensors_get_a_usable_range(method):
     assert choose_range(histogram(np.zeros(100, np.float32)), method) == 1
     sparse = np.float32([*np.zeros(300_000), 2, 2, np.nan, np.inf])
     assert choose_range(histogram(sparse), method) == pytest.approx(2, rel=0.02)
-
-
-def test_the_flag_offers_every_method():
-    assert set(int8_flags.METHODS) == set(METHODS)
