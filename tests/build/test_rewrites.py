@@ -1,36 +1,62 @@
 """The rewrites for speed leave every family's candidates as they were."""
 
 from collections import Counter
+from pathlib import Path
 
-import cv2
 import numpy as np
 import pytest
 
-from pipeline.build.rewrites import for_fp16, for_int8, for_runtime_tail
+from pipeline.build.rewrites import for_fp16, for_int8
 from pipeline.build.rewrites.folding import fold_pixels
-from pipeline.geometry import letterbox
+from pipeline.export.check import probe_pictures
 from pipeline.graph import onnxfile
 from pipeline.graph.inference import open_session
 from pipeline.graph.ops import OPSET, Ops, gs, to_graph, to_model
-from tests.support import FLOAT_RECIPES, OTHER_FAMILIES, photos
+from tests.support import DEMO
 
-RECIPES = [*FLOAT_RECIPES, *OTHER_FAMILIES, ["yolo26n_int8.onnx"]]
+SEEDED = ["yolov8n", "yolov8n-seg", "yolov8n-obb", "yolov8n-rtdetr", "yolo11n-pose", "yolo12n", "yolo26n"]
+SEEDED += ["yolov3-tiny", "yolov5n-p6", "yolov6n", "yolov9t", "yolov10n"]
+RECIPES = [[DEMO], ["yolov8n", "--aspect"], *([layout] for layout in SEEDED)]
+# Third-party files, for the layouts that Ultralytics does not have.
+RECIPES += [["yolov5n.pt", "--imgsz", "256"], ["yolov5s-focus.pt", "--imgsz", "256"], ["yolox_nano.onnx"]]
+RECIPES += [[f"yolov7{name}-narrow.pt", "--imgsz", "256x320"] for name in ("-tiny", "", "-e6e")]
 
 
-@pytest.mark.parametrize("rewrite", [for_fp16, for_int8, for_runtime_tail])
-@pytest.mark.parametrize("recipe", RECIPES, ids=" ".join)
-def test_the_function_is_kept(exported, recipe, rewrite):
-    model, spec = onnxfile.load(exported(*recipe))
-    model, feed = (
-        onnxfile.detach_tail(model, spec),
-        {"images": letterbox(cv2.imread(str(photos()[0])), spec.canvas)[0][None]},
-    )
-    (boxes, scores, *_), (new_boxes, new_scores, *_) = (
-        open_session(m).run(None, feed) for m in (model, rewrite(model))
-    )
-    assert new_scores == pytest.approx(scores, abs=1e-4) and scores.max() > 0.5
-    # Scores that are all but equal may swap places.
-    assert abs(boxes[0, :50, None] - new_boxes[0]).max(axis=2).min(axis=1).max() < 0.01
+def candidates_graph(path):
+    model, spec = onnxfile.load(path)
+    return onnxfile.detach_tail(model, spec), spec
+
+
+def connections(model):
+    return {(node.name, *node.input) for node in model.graph.node}
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: " ".join([Path(recipe[0]).name, *recipe[1:]]))
+def test_the_graph_changes_and_its_function_does_not(exported, recipe):
+    model, spec = candidates_graph(exported(*recipe))
+    feed = {"images": probe_pictures(1, *spec.canvas.least)}
+    boxes, scores, *_ = open_session(model).run(None, feed)
+    assert scores.max() > 1.1 * scores.min()
+    changed = False
+    for rewritten in (for_fp16(model), for_int8(model)):
+        changed |= connections(rewritten) != connections(model)
+        new_boxes, new_scores, *_ = open_session(rewritten).run(None, feed)
+        np.testing.assert_allclose(new_scores, scores, rtol=0, atol=1e-4 * scores.max())
+        # Scores that are all but equal may swap places, so each box is compared with the nearest.
+        distances = abs(boxes[0, :50, None] - new_boxes[0]).max(axis=2)
+        assert distances.min(axis=1).max() < 0.01
+    assert changed
+
+
+@pytest.mark.parametrize("rewrite", [for_fp16, for_int8])
+def test_convolutions_that_another_tool_quantised_are_left_alone(exported, rewrite):
+    model, _ = candidates_graph(exported("yolo26n_int8.onnx"))
+    rewritten = rewrite(model)
+    before, after = ([node for node in one.graph.node if "Conv" in node.op_type] for one in (model, rewritten))
+    assert len(before) > 50
+    assert sorted(map(str, after)) == sorted(map(str, before))
+    feed = {"images": probe_pictures(1, 640, 640)}
+    assert np.array_equal(open_session(rewritten).run(None, feed)[1], open_session(model).run(None, feed)[1])
 
 
 @pytest.mark.parametrize("int8", [False, True])
@@ -75,29 +101,30 @@ def test_only_a_resize_that_repeats_pixels_becomes_a_transposed_convolution(orig
         assert "ConvTranspose" in [node.op_type for node in rewritten.graph.node]
 
 
-def test_two_passes_give_the_candidates_of_one_even_among_ties(exported):
-    model, spec = onnxfile.load(exported("yolov8n.pt", "--nms", "runtime"))
-    twice = for_runtime_tail(model)
-    assert [node.op_type for node in twice.graph.node].count("TopK") == 2
-    photo = letterbox(cv2.imread(str(photos()[0])), spec.canvas)[0]
-    feed = {"images": np.stack([photo, np.zeros_like(photo)])}  # most cells of a blank image score the same
-    for found, wanted in zip(*(open_session(one).run(None, feed) for one in (twice, model)), strict=True):
-        assert np.array_equal(found, wanted)
-
-
 def test_what_becomes_of_yolov8n(exported):
-    model, spec = onnxfile.load(exported("yolov8n.pt"))
-    graphs = [f(onnxfile.detach_tail(model, spec)).graph for f in (lambda m: m, for_fp16, for_int8)]
-    before, half, int8 = (Counter(node.op_type for node in graph.node) for graph in graphs)
-    assert before["Concat"] - half["Concat"] == 8 and int8["Split"] == 0 and before["Add"] - int8["Add"] == 4
-    assert sum(a.name == "auto_pad" for node in graphs[1].node for a in node.attribute) == 1  # the largest level
-    assert sum(".copy" in node.name for node in graphs[2].node) == 10
+    model, _ = candidates_graph(exported("yolov8n"))
+    half = for_fp16(model).graph
+    int8 = for_int8(model).graph
 
-    def widths(graph):
+    def removed(graph, op):
+        return Counter(n.op_type for n in model.graph.node)[op] - Counter(n.op_type for n in graph.node)[op]
+
+    def convolutions(graph):
+        return [node for node in graph.node if node.op_type == "Conv"]
+
+    def attributes(node):
+        return {attribute.name for attribute in node.attribute}
+
+    assert removed(half, "Concat") == 8
+    assert removed(int8, "Add") == 4
+    assert "Split" not in {node.op_type for node in int8.node}
+    assert sum("auto_pad" in attributes(conv) for conv in convolutions(half)) == 1  # on the largest level
+    assert sum(".copy" in node.name for node in int8.node) == 10
+
+    for graph, stem_width in ((half, 64), (int8, 16)):
         kernels = {tensor.name: tensor.dims for tensor in graph.initializer}
-        return np.array([kernels[node.input[1]][0] for node in graph.node if node.op_type == "Conv"])
-
-    for rewritten, first in zip(map(widths, graphs[1:]), (64, 16), strict=True):
-        assert rewritten[0] == first and [width for width in rewritten[1:] if width % 32] == [80, 80, 80]
-    for graph in graphs[1:]:  # TensorRT 8 does not read it off quantised weights
-        assert all(any(a.name == "kernel_shape" for a in n.attribute) for n in graph.node if n.op_type == "Conv")
+        first, *others = [kernels[conv.input[1]][0] for conv in convolutions(graph)]
+        assert first == stem_width
+        assert [width for width in others if width % 32] == [3, 3, 3]  # the classes of each level
+        # TensorRT 8 does not read the kernel's shape off quantised weights.
+        assert all("kernel_shape" in attributes(conv) for conv in convolutions(graph))

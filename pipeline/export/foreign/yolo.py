@@ -29,7 +29,7 @@ class ColumnConcat(NamedTuple):
 
 class _TaskColumns(NamedTuple):
     task: Task
-    count: int  # how many follow the class scores
+    columns: int  # how many follow the class scores
 
 
 def possible_families(anatomy: Anatomy, tensor: Tensor) -> list[FamilyName]:

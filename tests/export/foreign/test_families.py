@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 
+from pipeline import Detector
 from pipeline.spec import Canvas, Thresholds
 from tests.export.foreign.graphs import (
     HEIGHT,
@@ -103,6 +104,24 @@ def test_the_plugin_is_cut_off_a_yolo_and_its_thresholds_are_kept(path):
     assert adopted(path, model.predict, "--conf", 0.5)[1].thresholds == Thresholds(0.5, 0.45, 1000)
 
 
+@pytest.mark.parametrize(("own_limit", "max_det"), [(5, 1000), (2000, 2000), (10_000, 3840)])
+def test_no_object_vanishes_by_the_plugins_own_limit(path, own_limit, max_det):
+    model = V8(centred=False)
+    save(model, path, function=lambda x: model(x).transpose(1, 2).split([4, 3], 2))
+    append(path, "EfficientNMS_TRT", 4, score_threshold=0.25, iou_threshold=1.0, max_output_boxes=own_limit)
+    _, spec = adopted(path, model.predict)
+    assert spec.thresholds.max_det == max_det
+
+    image = np.random.default_rng(0).integers(256, size=(HEIGHT, WIDTH, 3), dtype=np.uint8)
+    boxes, scores = model.predict(torch.from_numpy(image).flip(2).permute(2, 0, 1)[None] / 255)
+    has_area = (boxes[0, :, 2:] > boxes[0, :, :2]).all(1)
+    passing = scores[0].amax(1) > 0.25
+    with Detector(path.with_suffix(".e2e.onnx")) as detector:
+        found = detector(image)
+    assert 5 < (passing & has_area).sum() <= len(found) <= passing.sum()
+    assert not found.truncated
+
+
 def test_the_plugins_anchors_activation_and_background_are_honoured(path, capsys):
     model = Offsets()
     anchors = model.anchors[None, :, [1, 0, 3, 2]].numpy()
@@ -151,7 +170,9 @@ def test_a_top_k_without_nms_is_an_end_to_end_head(path):
         boxes, top, classes = best(x, 200)
         return boxes, nn.functional.one_hot(classes, 3) * top[..., None]
 
-    assert adopted(save(model, path, function=best), predict)[1].end_to_end
+    _, spec = adopted(save(model, path, function=best), predict)
+    assert spec.end_to_end
+    assert spec.thresholds.max_det == 1000  # and not the 10 of its own top-k
 
 
 @pytest.mark.parametrize(
@@ -171,6 +192,22 @@ def test_any_boxes_and_scores_in_pixels_or_shares(path, order, code, joined):
         return torch.cat([code(boxes), scores], 2) if joined else (scores.transpose(1, 2), code(boxes))
 
     adopted(save(model, path, function=outputs), model.predict, *PLAIN, "--boxes", order)
+
+
+@pytest.mark.parametrize("nhwc", [False, True])
+@pytest.mark.parametrize("boxes_first", [False, True])
+def test_a_map_of_boxes_and_one_of_scores_for_each_level(path, nhwc, boxes_first):
+    model = Offsets()
+
+    def maps(x):
+        offsets, logits = model.maps(x)
+        levels = [*offsets, *logits] if boxes_first else [*logits, *offsets]
+        return tuple(level.permute(0, 2, 3, 1) if nhwc else level for level in levels)
+
+    anchors = path.with_suffix(".npy")
+    np.save(anchors, model.anchors)
+    flags = ["--boxes", "cxcywh", "--activation", "sigmoid", "--anchors", anchors, "--variances", 1]
+    adopted(save(model, path, function=maps), model.predict, *PLAIN, *flags)
 
 
 def test_each_missing_fact_is_asked_for_by_its_flag(path, capsys):
