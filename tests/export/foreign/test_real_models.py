@@ -41,7 +41,7 @@ def test_trained_files_find_the_labelled_objects(exported, name):
 
 def test_yolo26_keeps_the_rows_that_its_own_top_k_gives(exported):
     runner = open_session(onnx.load(data("weights", "yolo26n_int8.onnx")))
-    arrays, images = zoo.pictures(640, 3)
+    arrays, images = zoo.resized_photos(640, 3)
     rows = max((runner.run(None, {"images": image[None].numpy()})[0][0] for image in images), key=lambda r: r[4, 4])
     found = max(detect(exported("yolo26n_int8.onnx", "--names", "coco"), arrays), key=len)
     rows = rows[rows[:, 4] > 0.25]
@@ -57,7 +57,7 @@ def test_ultralytics_onnx_gives_what_its_checkpoint_gives(exported, tmp_path, na
 
     checkpoint = YOLO(shutil.copy(data("weights", name), tmp_path))
     foreign = tmp_path / checkpoint.export(format="onnx", imgsz=256, simplify=False, **settings)
-    arrays = zoo.pictures(256, 16)[0]
+    arrays = zoo.resized_photos(256, 16)[0]
     results = detect(exported(foreign, "--iou", 0.65), arrays)
     wanted = checkpoint.predict(arrays, imgsz=256, iou=0.65, device="cpu", retina_masks=True, verbose=False)
     assert sum(map(len, results)) >= 3

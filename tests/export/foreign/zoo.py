@@ -4,8 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from pipeline.geometry import letterbox
-from pipeline.spec import Canvas
+from pipeline.export.check import probe_pictures
 from tests.support import photos
 
 SSD_FLAGS = ("--head", "ssd", "--mean", 0.5, "--std", 0.5)
@@ -14,11 +13,24 @@ SSD_LIMITS = ("--conf", 0.5, "--iou", 0.65, "--max-det", 300)
 
 
 def pictures(size, count=2):
-    """Photos at the size of the canvas, so that no library's resizing comes into it: HWC BGR, and NCHW RGB 0-1."""
+    """Generated pictures at the size of the canvas, so that no library's resizing comes into it.
+
+    Returns them as HWC BGR arrays, and as one NCHW RGB tensor from 0 to 1.
+    """
+    levels = (probe_pictures(count, size, size) * 255).astype(np.uint8)
+    return _in_both_forms(list(levels.transpose(0, 2, 3, 1).copy()))
+
+
+def resized_photos(size, count):
+    """The same of photos, for trained models."""
     import cv2
 
-    arrays = [cv2.resize(cv2.imread(str(path)), (size, size)) for path in photos(count)]
-    return arrays, torch.from_numpy(np.stack([letterbox(array, Canvas(size, size))[0] for array in arrays]))
+    return _in_both_forms([cv2.resize(cv2.imread(str(path)), (size, size)) for path in photos(count)])
+
+
+def _in_both_forms(arrays):
+    rgb = np.stack(arrays)[..., ::-1].transpose(0, 3, 1, 2)
+    return arrays, torch.from_numpy(rgb.copy()) / 255
 
 
 def settle(model, run):
