@@ -6,16 +6,20 @@ from av.video.reformatter import VideoReformatter
 
 from pipeline.images.decode import upright
 
-BT709, BT601 = 1, 6  # codes of ITU-T H.273, which FFmpeg shares
-LIMITED, FULL = 1, 2
+# Codes of ITU-T H.273, which FFmpeg shares.
+BT709 = 1
+BT601 = 6
+# FFmpeg's codes for the range.
+LIMITED = 1
+FULL = 2
 # Kr and Kb of each matrix.
 WEIGHTS = {
     BT709: (0.2126, 0.0722),
-    4: (0.30, 0.11),
-    5: (0.299, 0.114),
+    4: (0.30, 0.11),  # FCC
+    5: (0.299, 0.114),  # BT.470 B and G
     BT601: (0.299, 0.114),
-    7: (0.212, 0.087),
-    9: (0.2627, 0.0593),
+    7: (0.212, 0.087),  # SMPTE 240M
+    9: (0.2627, 0.0593),  # BT.2020
 }
 # The signs of a display matrix's a, b, c and d -> the orientation as in EXIF.
 _ORIENTATIONS = {
@@ -51,17 +55,22 @@ def orientation(frame: VideoFrame) -> int:
     return _ORIENTATIONS.get(tuple(signs.astype(int).tolist()), 1)
 
 
-class Converter:
+def upright_pixel_aspect(stored: float, exif_orientation: int) -> float:
+    """A pixel's width over its height once the frame is upright. A quarter turn swaps the two."""
+    return 1 / stored if exif_orientation > 4 else stored
+
+
+class BgrConverter:
     """Turns the frames of one video into upright HWC BGR arrays."""
 
     def __init__(self, first: VideoFrame) -> None:
-        self._orientation = orientation(first)
+        self.orientation = orientation(first)
         self._reformatter = VideoReformatter()  # sets itself up once, not for each frame
 
-    def __call__(self, frame: VideoFrame) -> np.ndarray:
+    def to_bgr(self, frame: VideoFrame) -> np.ndarray:
         if frame.format.name.startswith(("yu", "nv", "uyv")):
             frame.colorspace = matrix(frame)
             frame.color_range = FULL if is_full_range(frame) else LIMITED
         # POINT takes the nearest chroma sample, as the letterbox kernel does.
         image = self._reformatter.reformat(frame, format="bgr24", interpolation="POINT", threads=1).to_ndarray()
-        return np.ascontiguousarray(upright(image, self._orientation))
+        return np.ascontiguousarray(upright(image, self.orientation))

@@ -1,88 +1,59 @@
-"""One open video: its packets, its frames on the CPU, their numbers and times, and what is wrong with it."""
+"""One open video: its packets, its frames on the CPU, and what is wrong with it."""
 
-import ssl
+import errno
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
-from pathlib import Path
 from threading import Event
+from typing import NamedTuple
 
 import av
-from av.container import InputContainer
 
 from pipeline.concurrency import cores
 from pipeline.errors import ImageError
-from pipeline.video import is_live, is_webcam
-from pipeline.video.truncation import is_truncated, last_is_partial, may_end_inside_a_frame
+from pipeline.video import structure, transport
+from pipeline.video.damage import PacketCheck, SkipCheck
+from pipeline.video.opening import describe, open_container, video_stream
+from pipeline.video.timeline import Position, Timeline
+from pipeline.video.urls import is_live
 
-OPEN_TIMEOUT, READ_TIMEOUT = 10.0, 5.0  # seconds, for streams and webcams
 MAX_PIXELS = 8192 * 8192
-MAX_GROUP = 1000  # frames after a keyframe that are kept to check the end of a transport stream
+MAX_PIXEL_ASPECT = 10.0  # beyond it, the tag is taken for a mistake
 TRUNCATED = "the video is cut short: the frames after this point are missing"
 DAMAGED = "the video is damaged: some frames are missing or partly wrong"
 
-# FFmpeg goes by content, not by suffix. None of these formats can name another file or an address.
-_FILE_FORMATS = "mov,matroska,avi,mpegts,mpeg,mpegvideo,flv,asf,mxf,ogg,h264,hevc,m4v,mjpeg,ivf,dhav,gif"
-_NETWORK_PROTOCOLS = "tcp,udp,tls,rtp,srtp,http,https,httpproxy,crypto,rtmp,rtmps,srt"
+_JPEG_FORMATS = ("mjpeg", "mpjpeg", "jpeg_pipe")
+_PLAYLIST_FORMATS = ("hls", "dash")
+_FORMATS_WITH_PIXEL_ASPECT = ("mov", "matroska", "avi", "mxf", "asf", "ogg", "flv", "yuv4mpegpipe")
 
 
-def _open(source: str) -> InputContainer:
-    timeout = (OPEN_TIMEOUT, READ_TIMEOUT)
-    if is_webcam(source):
-        device = "/dev/video" + source.removeprefix("/dev/video")
-        return av.open(device, format="v4l2", timeout=timeout)
-    if is_live(source):
-        scheme, rest = source.split("://", 1)
-        options = {
-            "protocol_whitelist": _NETWORK_PROTOCOLS,
-            "rtsp_flags": "prefer_tcp",  # UDP loses packets, and so smears frames
-            "analyzeduration": "1000000",
-            "tls_verify": "1",
-        }
-        if authorities := ssl.get_default_verify_paths().cafile:  # PyAV's wheel looks where its build machine has them
-            options["ca_file"] = authorities
-        url = f"{scheme.lower()}://{rest}"
-        return av.open(url, container_options=options, timeout=timeout, metadata_errors="replace")
-    options = {"protocol_whitelist": "file", "format_whitelist": _FILE_FORMATS}
-    return av.open(f"file:{source}", container_options=options, metadata_errors="replace")
-
-
-def _reason(error: Exception) -> str:
-    """An error's own text would quote the URL, password included."""
-    if isinstance(error, av.error.ExitError):
-        return "no answer in time"
-    return getattr(error, "strerror", None) or type(error).__name__
+class DecodedFrame(NamedTuple):
+    position: Position
+    frame: av.VideoFrame
+    pixel_aspect: float  # a stored pixel's width over its height
 
 
 class Video:
-    """Raises ImageError if the source cannot be opened. Later faults end the frames and are left in `fault`."""
+    """Raises ImageError if the source cannot be opened. What goes wrong later is left in `fault`."""
 
     def __init__(self, source: str, stop: Event | None = None) -> None:
-        self.source, self._stop = source, stop or Event()
-        try:
-            self._container = _open(source)
-        except (av.FFmpegError, OSError, ValueError) as error:
-            if is_live(source) or isinstance(error, OSError):
-                raise ImageError(f"cannot open the video: {_reason(error)}") from None
-            raise ImageError("not a video, or one whose index is missing, as after an interrupted recording") from None
+        self.source = source
+        self.fault: str | None = None
+        self._stop = stop or Event()
+        self._packet_count = 0  # with those before the first keyframe
+        self._is_file = not is_live(source)
+        self._container = open_container(source)
         try:
             self.stream = self._choose_stream()
         except ImageError:
             self._container.close()
             raise
-        self.fault: str | None = None
-        self.count = 0  # frames placed so far
-        self.reordered = False  # the stamps show that frames are stored out of order
-        self.interval = 1 / float(self.stream.guessed_rate or self.stream.average_rate or 25)
-        self._tick = float(self.stream.time_base or self.interval)
-        self._origin: int | None = None  # the stamp that stands for the time `_base`
-        self._base, self._time = 0.0, -self.interval
-        self._last_dts: int | None = None
-        self._stored = 0  # whole packets so far that are meant to be shown
+        self.format_name = self._container.format.name.split(",")[0]
+        self.timeline = Timeline(self.stream)
 
     def _choose_stream(self) -> av.VideoStream:
-        stream = self._container.streams.best("video")
-        if not isinstance(stream, av.VideoStream) or stream.disposition & av.stream.Disposition.attached_pic:
+        stream = video_stream(self._container)
+        if stream is None:
             raise ImageError("it holds no video")
         if stream.codec_context is None:
             raise ImageError("its codec is unknown to FFmpeg")
@@ -98,101 +69,177 @@ class Video:
         self._container.close()
 
     @property
-    def is_finite(self) -> bool:
-        """Whether it has a known end, as a recording on a web server has."""
-        return not is_live(self.source) or bool(self._container.duration) or (self._container.size or 0) > 0
+    def has_known_end(self) -> bool:
+        """Whether it is a file, or a recording on a server that gives its size or duration."""
+        if self._is_file:
+            return True
+        if self.format_name not in _PLAYLIST_FORMATS and (self._container.size or 0) > 0:
+            return True
+        if self.format_name == "mov" and not self.stream.frames:  # the duration is only that of the first fragments
+            return False
+        return bool(self._container.duration)
+
+    @property
+    def is_unsized_download(self) -> bool:
+        """Whether it is one answer of a web server without a length, which may be a recording or a live stream."""
+        if self._is_file or self.format_name in (*_PLAYLIST_FORMATS, "mpjpeg"):
+            return False
+        return self.source.lower().startswith("http") and (self._container.size or 0) <= 0
+
+    def pixel_aspect(self) -> float:
+        """A stored pixel's width over its height: the container's value, or else that of the latest decoded frames."""
+        ratio = self.stream.sample_aspect_ratio
+        if self.format_name not in _FORMATS_WITH_PIXEL_ASPECT or not ratio:
+            ratio = self.stream.codec_context.sample_aspect_ratio or ratio
+        if not ratio or not 1 / MAX_PIXEL_ASPECT <= float(ratio) <= MAX_PIXEL_ASPECT:
+            return 1.0
+        return float(ratio)
 
     def packets(self) -> Iterator[av.Packet]:
-        """The packets from the first keyframe on. `fault` tells of a truncation once they end."""
-        name = self._container.format.name
-        previous, started, cut, held = None, False, False, None
-        group: deque[bytes] = deque(maxlen=MAX_GROUP)
+        """The packets from the first keyframe on, without a last one that is partial. They set `fault` as they end."""
+        check = PacketCheck(self.stream, self.format_name, self.timeline.interval)
+        # A packet waits for the next only if it may turn out to be the partial last one, since that delays a stream.
+        holds_all = self.format_name == "mpegts" and (self._is_file or self.is_unsized_download)
+        held = None
+        for packet in self._demux(check):
+            if held is not None:
+                yield self._pass_on(held, check)
+                held = None
+            if holds_all or self._looks_partial(packet):
+                held = packet
+            else:
+                yield self._pass_on(packet, check)
+        if self._stop.is_set():
+            return
+
         try:
-            local = not is_live(self.source) and Path(self.source).is_file()
-            cut = local and is_truncated(self.source, name)
-            # A transport stream does not state how long a frame is, so its last one may be partial unflagged.
-            doubtful = local and name == "mpegts" and (cut or may_end_inside_a_frame(self.source, self.stream.id))
+            truncated, damaged = self._inspect_ending(held, check)
+        except OSError as error:
+            self.fault = f"cannot read further: {describe(error)}"
+            return
+        if truncated:
+            self.fault = TRUNCATED
+            return
+        if held is not None:
+            yield self._pass_on(held, check)
+        check.finish()
+        if damaged or check.damaged:
+            self.fault = self.fault or DAMAGED
+
+    def _demux(self, check: PacketCheck) -> Iterator[av.Packet]:
+        """The container's packets from the first keyframe on, with timestamps where the format stores none."""
+        started = False
+        try:
             for index, packet in enumerate(self._container.demux(self.stream)):
                 if self._stop.is_set():
                     return
+                self._packet_count += packet.size > 0
                 started = started or packet.is_keyframe
-                if not packet.size or not started:
+                if not started:  # as in a capture of a broadcast
+                    check.damaged |= packet.is_corrupt
+                if not started or not packet.size:
                     continue
-                if held is not None:
-                    yield self._note(held)
-                    held = None
-                if name == "avi":  # it stores no presentation times, and FFmpeg's guesses are out of order
+                if self.format_name == "avi":  # FFmpeg's guesses are out of order
                     packet.pts = packet.dts
-                elif name in ("h264", "hevc"):
-                    packet.pts = round(index * self.interval / self._tick)
-                if packet.pts is not None:
-                    self.reordered |= previous is not None and packet.pts < previous
-                    previous = packet.pts
-                if doubtful:
-                    if packet.is_keyframe:
-                        group.clear()
-                    group.append(bytes(packet))
-                # The flag marks a short read at the end, but elsewhere also the harmless seam of two joined files.
-                if packet.is_corrupt or doubtful:
-                    held = packet
-                else:
-                    yield self._note(packet)
-            if held is not None:
-                decoder = self.stream.codec_context.name
-                cut = cut or held.is_corrupt or (len(group) < MAX_GROUP and last_is_partial(decoder, group))
-                if not cut:
-                    yield self._note(held)
+                elif self.format_name in ("h264", "hevc"):
+                    packet.pts = round(index * self.timeline.interval / self.timeline.tick)
+                elif self.format_name == "mpjpeg":  # FFmpeg flags a last part that has no Content-Length
+                    packet.is_corrupt = False
+                yield packet
         except (av.FFmpegError, OSError) as error:
-            self.fault = f"cannot read further: {_reason(error)}"
-        if cut:
-            self.fault = TRUNCATED
+            # A server may end an answer without a length by hanging up, which FFmpeg takes for an error.
+            if not (error.errno == errno.EIO and self.is_unsized_download):
+                self.fault = f"cannot read further: {describe(error)}"
 
-    def _note(self, packet: av.Packet) -> av.Packet:
-        self._last_dts = packet.dts
-        self._stored += not packet.is_discard
+    def _looks_partial(self, packet: av.Packet) -> bool:
+        if self.format_name in _JPEG_FORMATS:
+            return b"\xff\xd9" not in bytes(packet)[-4096:]
+        return packet.is_corrupt  # after a short read
+
+    def _pass_on(self, packet: av.Packet, check: PacketCheck) -> av.Packet:
+        check.add(packet)
+        self.timeline.note_packet(packet)
         return packet
 
-    def place(self, pts: int | None) -> tuple[int, float] | None:
-        """The number and time of the next frame shown. None for one that follows frames lost to a truncation."""
-        time = self._time + self.interval
-        if pts is not None:
-            if self._origin is None or self._base + (pts - self._origin) * self._tick < self._time - 1e-9:
-                self._origin, self._base = pts, time  # the start, or a clock that restarts, as in joined files
-            time = self._base + (pts - self._origin) * self._tick
-            if self.fault == TRUNCATED and self._may_follow_a_gap(pts, time):
-                return None
-        self._time = time
-        self.count += 1
-        return self.count - 1, round(time, 6)
+    def _inspect_ending(self, held: av.Packet | None, check: PacketCheck) -> tuple[bool, bool]:
+        """Whether the video was cut short, and whether its container is damaged. For when the packets have ended."""
+        truncated = held is not None and self._looks_partial(held)
+        damaged = False
+        may_end_inside_a_frame = True
+        if self._is_file:
+            truncated = truncated or structure.is_truncated(self.source, self.format_name)
+            if self.format_name == "mpegts":
+                findings = transport.inspect(self.source, self.stream.id, check.possible_joins, check.gaps)
+                damaged = findings.damaged
+                may_end_inside_a_frame = findings.may_end_inside_a_frame
+            else:
+                damaged = self._demuxer_skipped_data()
+        elif self.is_unsized_download and self.has_known_end:
+            slack = 1.0 if len(self._container.streams) == 1 else 10.0  # seconds; the sound may last longer
+            truncated = truncated or self.timeline.stored_seconds < self._duration - slack
+        if held is not None and may_end_inside_a_frame and not truncated:
+            truncated = check.is_partial(held)
+        return truncated, damaged
 
-    def _may_follow_a_gap(self, pts: int, time: float) -> bool:
-        """B-frames are stored after a frame that they precede, so a cut can take them and leave that one."""
-        if not self.reordered:  # the stamps cannot tell
-            return self.count >= self._stored - self.stream.codec_context.reorder_depth
-        return self._last_dts is not None and pts > self._last_dts and time - self._time > 1.5 * self.interval
+    def _demuxer_skipped_data(self) -> bool:
+        if self.format_name == "avi":
+            return self._packet_count < len(self.stream.index_entries)
+        if self.format_name == "flv":
+            return structure.flv_is_damaged(self.source)
+        if self.format_name == "matroska":
+            has_every_frame = 0 < self._duration < (self._packet_count + 0.5) * self.timeline.interval
+            return not has_every_frame and structure.matroska_is_damaged(self.source, self._packet_count)
+        return False
 
-    def frames(self) -> Iterator[tuple[int, float, av.VideoFrame]]:
-        """Decode on the CPU: each frame with its number and time."""
+    @property
+    def _duration(self) -> float:
+        """In seconds, as the container declares it, or 0."""
+        return (self._container.duration or 0) / av.time_base
+
+    def place(self, pts: int | None) -> Position | None:
+        """The position of the next frame shown. None for one that follows frames lost to a truncation."""
+        return self.timeline.place(pts, truncated=self.fault == TRUNCATED)
+
+    def frames(self, packets: Iterable[av.Packet] | None = None) -> Iterator[DecodedFrame]:
+        """Decode on the CPU. `packets` are this video's, if the caller reads them itself."""
         codec = self.stream.codec_context
         # Threads that work on whole frames add a frame of delay each.
-        codec.thread_type, codec.thread_count = "AUTO" if self.is_finite else "SLICE", min(4, cores())
-        stamps: deque[int | None] = deque(maxlen=64)
-        for packet in chain(self.packets(), [None]):
+        codec.thread_type = "AUTO" if self.has_known_end else "SLICE"
+        codec.thread_count = min(4, cores())
+        stored_pts: deque[int | None] = deque(maxlen=64)
+        skips = SkipCheck(self.timeline.interval / self.timeline.tick)
+        can_check_skips = codec.codec.canonical_name in ("h264", "hevc")  # others have packets without a frame
+        pixel_aspect = None
+        for packet in chain(packets or self.packets(), [None]):
             if packet is not None and not packet.is_discard:
-                stamps.append(packet.pts)
+                stored_pts.append(packet.pts)
+                skips.note_packet(packet)
             try:
                 decoded = codec.decode(packet)
             except av.FFmpegError:
                 self.fault = self.fault or DAMAGED
                 continue
             for frame in decoded:
-                # Where B-frames are stamped in stored order, the n-th frame shown takes the n-th stamp.
-                stamp = stamps.popleft() if stamps else None
-                pts = stamp if codec.has_b_frames and not self.reordered else frame.pts
+                # Where B-frames are stamped in stored order, the n-th frame shown takes the n-th timestamp.
+                pts = stored_pts.popleft() if stored_pts else None
+                if self.timeline.reordered or not codec.has_b_frames:
+                    pts = frame.pts
                 if frame.is_corrupt:
-                    if packet is None:
+                    if packet is None and self.fault != DAMAGED:
                         self.fault = TRUNCATED
                         return
                     self.fault = self.fault or DAMAGED
-                if at := self.place(pts):
-                    yield *at, frame
+                if can_check_skips and skips.follows_skipped_frame(frame, pts):
+                    self.fault = self.fault or DAMAGED
+                if pixel_aspect is None or frame.key_frame:  # a broadcast changes between 4:3 and 16:9
+                    pixel_aspect = self.pixel_aspect()
+                position = self.place(pts)
+                if position is not None:
+                    yield DecodedFrame(position, frame, pixel_aspect)
+
+    def raise_fault(self) -> None:
+        """Raise ImageError if anything was wrong with the frames that have been read, or there were none."""
+        if self.fault:
+            raise ImageError(self.fault)
+        if not self.timeline.frame_count:
+            raise ImageError("the video has no frames")

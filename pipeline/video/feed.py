@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Protocol
 from pipeline.errors import require
 from pipeline.images.pictures import Frame
 from pipeline.results import Failure, Result
-from pipeline.video import is_live
+from pipeline.video.animations import PageReader
+from pipeline.video.kinds import Kind, kind_of
+from pipeline.video.recorded import Recordings
 
 if TYPE_CHECKING:
     from pipeline.gpu.cuda import Gpu
@@ -33,16 +35,32 @@ class Feed(Protocol):
 def open_feeds(
     sources: Iterable[str], *, stride: int, keep_frames: bool, gpu: "Gpu | None", bit_depth: int | None = None
 ) -> Iterator[Feed]:
-    """A feed for each run of files, and for each run of live sources. The caller closes each before the next."""
-    require("av", "video")
-    from pipeline.video.live import Cameras
-    from pipeline.video.reader import Reader
-    from pipeline.video.recorded import Recordings
+    """Yield a feed for each run of sources of one kind: video files, animations, or streams and webcams.
 
+    The caller closes each feed before it asks for the next.
+
+    Args:
+        sources: paths, URLs and webcams for which `is_video` holds.
+        stride: every `stride`-th frame is used.
+        keep_frames: each frame carries its pixels in `Frame.image`.
+        gpu: where NVDEC decodes, or None for the CPU.
+        bit_depth: the bits in use in the 16-bit samples of a TIFF's pages.
+
+    Raises:
+        PipelineError: a source needs PyAV, which is not installed.
+    """
     # Results that carry their frames are too large to wait on disk, so those files take turns.
     at_once = 1 if keep_frames else FILES_AT_ONCE
-    for live, group in groupby(sources, is_live):
-        if live:
+    for kind, group in groupby(sources, kind_of):
+        if kind in (Kind.PAGES, Kind.OTHER):  # OTHER: the file has changed or gone since `is_video` was asked
+            yield Recordings(group, PageReader(stride, keep_frames, bit_depth).read, at_once)
+            continue
+
+        require("av", "video")
+        from pipeline.video.live import Cameras
+        from pipeline.video.reader import VideoReader
+
+        if kind is Kind.LIVE:
             yield Cameras(group, stride, keep_frames)
         else:
-            yield Recordings(group, Reader(stride, keep_frames, gpu), at_once)
+            yield Recordings(group, VideoReader(stride, keep_frames, gpu).read, at_once)

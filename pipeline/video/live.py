@@ -4,128 +4,192 @@ import logging
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import closing
+from itertools import chain
 from threading import Condition, Event, Thread
 from typing import NamedTuple
-
-from av import VideoFrame
 
 from pipeline.errors import ImageError
 from pipeline.images.pictures import Frame
 from pipeline.results import Failure, Result
-from pipeline.video import public_name
-from pipeline.video.colour import Converter
-from pipeline.video.container import Video
+from pipeline.video.colour import BgrConverter
+from pipeline.video.container import DecodedFrame, Video
+from pipeline.video.download import Download
+from pipeline.video.reader import to_frame
+from pipeline.video.timeline import Position
+from pipeline.video.urls import public_name
 
 log = logging.getLogger("pipeline")
-PATIENCE = 30.0  # seconds for which a stream that dropped is tried again
+
+# All in seconds.
+RECONNECT_TIMEOUT = 30.0  # for so long, a stream that dropped is tried again
+SHORTEST_PAUSE = 0.1
+LONGEST_PAUSE = 2.0
+CLOSE_TIMEOUT = 1.0
 
 
-class _Shot(NamedTuple):
+class _PendingFrame(NamedTuple):
     """A frame that is converted only if the detector takes it."""
 
-    number: int
-    time: float
-    frame: VideoFrame
-    convert: Converter
+    decoded: DecodedFrame
+    converter: BgrConverter
 
 
 class _Camera:
-    def __init__(self, source: str) -> None:
-        self.source, self.name = source, public_name(source)
-        self.waiting: deque[_Shot | Failure | BaseException] = deque()  # at most one frame, then how it ended
+    """One source, and the thread that reads it. `changed` guards `pending` and `running`."""
+
+    def __init__(self, source: str, stride: int, stop: Event, changed: Condition) -> None:
+        self.name = public_name(source)
+        self.pending: deque[_PendingFrame | Failure | BaseException] = deque()  # at most one frame, then how it ended
         self.running = True
-        self.count, self.time, self.seen = 0, 0.0, 0.0  # frames so far; the last one's time, and when it came
+        self.thread = Thread(target=self._run, name="pipeline-video", daemon=True)
+        self._source = source
+        self._stride = stride
+        self._stop = stop
+        self._changed = changed
+        self._is_recording = False  # it can wait, so none of it is dropped, and it ends
+        self._first_packet: bytes | None = None  # of the latest connection to a web server that gives no length
+        self._frame_count = 0
+        self._last_time = 0.0  # the latest frame's time in the video
+        self._last_arrival = 0.0  # and on the monotonic clock
+
+    def _run(self) -> None:
+        ending: list[Failure | BaseException] = []
+        try:
+            self._read_and_reconnect()
+        except ImageError as error:
+            ending.append(Failure(self.name, str(error)))
+        except BaseException as error:
+            ending.append(error)
+        with self._changed:
+            self.pending.extend(ending)
+            self.running = False
+            self._changed.notify_all()
+
+    def _read_and_reconnect(self) -> None:
+        pause = 0.0
+        while not self._stop.wait(pause):
+            count_before = self._frame_count
+            try:
+                fault = self._read_connection()
+            except ImageError as error:
+                fault = str(error)
+            if not self._frame_count:  # what never worked is more likely a wrong address than an outage
+                raise ImageError(fault or "the stream has no frames")
+            if self._is_recording:
+                if fault:
+                    raise ImageError(fault)
+                return
+
+            reason = fault or "the stream ended"
+            if self._frame_count > count_before:
+                pause = SHORTEST_PAUSE
+                if not self._stop.is_set():
+                    log.warning("warning: lost %s (%s); reconnecting", self.name, reason)
+            else:
+                pause = min(2 * pause, LONGEST_PAUSE)
+            if time.monotonic() - self._last_arrival > RECONNECT_TIMEOUT:
+                raise ImageError(f"lost, and not back within {RECONNECT_TIMEOUT:g} s ({reason})")
+
+    def _read_connection(self) -> str | None:
+        """Connect, and read until the connection ends. Returns what was wrong, if anything."""
+        with Video(self._source, self._stop) as video:
+            if video.is_unsized_download and not video.has_known_end:
+                with closing(Download(video)) as download:
+                    self._play(self._frames_of_download(video, download))
+            else:
+                self._is_recording = video.has_known_end
+                self._play(video.frames())
+            return video.fault
+
+    def _frames_of_download(self, video: Video, download: Download) -> Iterator[DecodedFrame]:
+        """The frames of what counts as a recording until its pace shows it to be live."""
+        packets = download.packets()
+        first = next(packets, None)
+        if first is None:
+            return
+        if bytes(first) == self._first_packet:  # a recording that is served as fast as it plays has begun again
+            self._is_recording = True
+            return
+        self._is_recording = self._first_packet is None
+        self._first_packet = bytes(first)
+
+        for decoded in video.frames(chain([first], packets)):
+            if self._is_recording and download.is_falling_behind:
+                log.warning("warning: %s seems live and the detector cannot keep up; dropping frames", self.name)
+                self._is_recording = False
+            yield decoded
+        if download.has_live_pace:
+            self._wait_until_taken()
+            self._is_recording = False
+
+    def _play(self, frames: Iterable[DecodedFrame]) -> None:
+        converter = None
+        start_time = 0.0
+        for decoded in frames:
+            if self._stop.is_set():
+                return
+            if converter is None:
+                converter = BgrConverter(decoded.frame)
+                if self._frame_count:  # the stream's own clock starts anew, so ours measures the outage
+                    start_time = self._last_time + time.monotonic() - self._last_arrival
+            position = Position(self._frame_count, round(start_time + decoded.position.time, 6))
+            self._frame_count += 1
+            self._last_time = position.time
+            self._last_arrival = time.monotonic()
+            if position.number % self._stride == 0:
+                self._offer(_PendingFrame(decoded._replace(position=position), converter))
+
+    def _offer(self, frame: _PendingFrame) -> None:
+        if self._is_recording:
+            self._wait_until_taken()
+        with self._changed:
+            self.pending.clear()
+            self.pending.append(frame)
+            self._changed.notify_all()
+
+    def _wait_until_taken(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self.pending or self._stop.is_set())
 
 
 class Cameras:
-    """`batches` never waits to fill a batch. Results need no sorting: those of different sources interleave."""
+    """The feed for streams and webcams. It never waits to fill a batch, and the sources' results interleave."""
 
     live = True
 
     def __init__(self, sources: Iterable[str], stride: int, keep_frames: bool) -> None:
-        self._stride, self._keep_frames = stride, keep_frames
-        self._stop, self._changed = Event(), Condition()
-        self._cameras = deque(map(_Camera, sources))
-        self._threads = [
-            Thread(target=self._watch, args=(camera,), name="pipeline-video", daemon=True) for camera in self._cameras
-        ]
+        self._keep_frames = keep_frames
+        self._stop = Event()
+        self._changed = Condition()
+        self._cameras = deque(_Camera(source, stride, self._stop, self._changed) for source in sources)
+        self._threads = [camera.thread for camera in self._cameras]
         for thread in self._threads:
             thread.start()
 
-    def _watch(self, camera: _Camera) -> None:
-        ending: list[Failure | BaseException] = []
-        try:
-            self._follow(camera)
-        except ImageError as error:
-            ending.append(Failure(camera.name, str(error)))
-        except BaseException as error:
-            ending.append(error)
-        with self._changed:
-            camera.waiting.extend(ending)
-            camera.running = False
-            self._changed.notify_all()
-
-    def _follow(self, camera: _Camera) -> None:
-        pause = 0.0
-        while not self._stop.wait(pause):
-            before = camera.count
-            try:
-                with Video(camera.source, self._stop) as video:
-                    finite = video.is_finite
-                    self._play(camera, video, finite)
-                if finite and camera.count > before and not video.fault:
-                    return
-                reason = video.fault or ("the stream ended" if camera.count else "the stream has no frames")
-            except ImageError as error:
-                finite, reason = False, str(error)
-            if finite or not camera.count:  # what never worked is more likely a wrong address than an outage
-                raise ImageError(reason)
-            if camera.count > before and not self._stop.is_set():
-                log.warning("warning: lost %s (%s); reconnecting", camera.name, reason)
-            if time.monotonic() - camera.seen > PATIENCE:
-                raise ImageError(f"lost, and not back within {PATIENCE:g} s ({reason})")
-            pause = 0.1 if camera.count > before else min(2 * pause, 2.0)
-
-    def _play(self, camera: _Camera, video: Video, finite: bool) -> None:
-        convert, start = None, 0.0
-        for _, seconds, frame in video.frames():
-            if convert is None:
-                convert = Converter(frame)
-                if camera.count:  # the stream's own clock starts anew, so ours measures the outage
-                    start = camera.time + time.monotonic() - camera.seen
-            number = camera.count
-            camera.count, camera.time, camera.seen = number + 1, round(start + seconds, 6), time.monotonic()
-            if number % self._stride:
-                continue
-            with self._changed:
-                if finite:  # a recording can wait, so none of it is dropped
-                    self._changed.wait_for(lambda: not camera.waiting or self._stop.is_set())
-                camera.waiting.clear()
-                camera.waiting.append(_Shot(number, camera.time, frame, convert))
-                self._changed.notify_all()
-
-    def _ready(self) -> bool:
-        return any(camera.waiting for camera in self._cameras) or not any(camera.running for camera in self._cameras)
+    def _has_news(self) -> bool:
+        if self._stop.is_set() or any(camera.pending for camera in self._cameras):
+            return True
+        return not any(camera.running for camera in self._cameras)
 
     def batches(self, size: int) -> Iterator[list[Frame | Failure]]:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._ready() or self._stop.is_set())
-                chosen = [camera for camera in self._cameras if camera.waiting][:size]
+                self._changed.wait_for(self._has_news)
+                chosen = [camera for camera in self._cameras if camera.pending][:size]
                 if not chosen or self._stop.is_set():
                     return
-                taken = [(camera.name, camera.waiting.popleft()) for camera in chosen]
+                taken = [(camera.name, camera.pending.popleft()) for camera in chosen]
                 self._cameras.rotate(-1 - self._cameras.index(chosen[-1]))  # those left out go first next time
                 self._changed.notify_all()
-            yield [self._item(name, shot) for name, shot in taken]
+            yield [self._to_item(name, pending) for name, pending in taken]
 
-    def _item(self, name: str, shot: _Shot | Failure | BaseException) -> Frame | Failure:
-        if isinstance(shot, BaseException):
-            raise shot
-        if isinstance(shot, Failure):
-            return shot
-        image = shot.convert(shot.frame)
-        return Frame(name, shot.number, shot.time, image, image if self._keep_frames else None)
+    def _to_item(self, name: str, pending: _PendingFrame | Failure | BaseException) -> Frame | Failure:
+        if isinstance(pending, BaseException):
+            raise pending
+        if isinstance(pending, Failure):
+            return pending
+        return to_frame(name, pending.decoded, pending.converter, self._keep_frames)
 
     def in_order(self, results: Iterable[Result]) -> Iterator[Result]:
         return iter(results)
@@ -135,6 +199,6 @@ class Cameras:
         with self._changed:
             self._changed.notify_all()
         # A read cannot be interrupted. A thread whose stream is silent ends by itself, at its time-out.
-        deadline = time.monotonic() + 1
+        deadline = time.monotonic() + CLOSE_TIMEOUT
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))

@@ -1,11 +1,14 @@
-"""Decoding on NVDEC. PyAV reads the container, so times, colour and truncation are judged as on the CPU."""
+"""Decoding on NVDEC. PyAV reads the container, so times, colour and faults are judged as on the CPU.
+
+PyNvVideoCodec does not say whether a picture decoded cleanly: it only prints a line to the process's standard output.
+"""
 
 import heapq
 import re
 from collections.abc import Iterator
 from itertools import chain
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -17,93 +20,120 @@ from pipeline.images.pictures import DeviceImage, Frame, Yuv
 from pipeline.video import colour
 from pipeline.video.container import Video
 
-# FFmpeg's name -> NVIDIA's name, the filter that gives NVDEC its form of packets, and the part of a keyframe
-# that sets size and colour (the sequence parameters).
+
+class Codec(NamedTuple):
+    nvidia_name: str
+    packet_filter: str | None  # gives NVDEC its form of packets
+    sequence_header: re.Pattern[bytes]  # the part of a keyframe that sets size and colour
+
+
+# By FFmpeg's name.
 CODECS = {
-    "h264": ("H264", "h264_mp4toannexb", re.compile(rb"\0\0\x01[\x27\x47\x67].*?\0\0[\0\x01]", re.S)),
-    "hevc": ("HEVC", "hevc_mp4toannexb", re.compile(rb"\0\0\x01\x42\x01.*?\0\0[\0\x01]", re.S)),
-    "vp9": ("VP9", None, re.compile(rb"\x49\x83\x42.{4}", re.S)),
-    "av1": ("AV1", None, re.compile(rb"\A(?:\x12\0)?\x0a.{12}", re.S)),
+    "h264": Codec("H264", "h264_mp4toannexb", re.compile(rb"\0\0\x01[\x27\x47\x67].*?\0\0[\0\x01]", re.S)),
+    "hevc": Codec("HEVC", "hevc_mp4toannexb", re.compile(rb"\0\0\x01\x42\x01.*?\0\0[\0\x01]", re.S)),
+    "vp9": Codec("VP9", None, re.compile(rb"\x49\x83\x42.{4}", re.S)),
+    "av1": Codec("AV1", None, re.compile(rb"\A(?:\x12\0)?\x0a.{12}", re.S)),
 }
 SAMPLE_BYTES = {"yuv420p": 1, "yuvj420p": 1, "yuv420p10le": 2}
-CHUNK_FRAMES, CHUNK_BYTES = 8, 32 << 20  # frames share a buffer and one wait for their copies
+# The frames of a chunk share a buffer, and one wait for their copies.
+CHUNK_FRAMES = 8
+CHUNK_BYTES = 32 << 20
 MAX_DELAY = 48  # packets that a decoder may swallow before it shows a frame
 
 
-class Unsuited(Exception):
+class UnsupportedError(Exception):
     """Why NVDEC cannot take this video, or the rest of it."""
 
 
-def library() -> ModuleType:
+def _import_library() -> ModuleType:
     try:
         import PyNvVideoCodec
     except ModuleNotFoundError:
-        raise Unsuited("PyNvVideoCodec is not installed (pip install pynvvideocodec)") from None
+        raise UnsupportedError("PyNvVideoCodec is not installed (pip install pynvvideocodec)") from None
     except (ImportError, OSError, RuntimeError) as error:
         hint = "a container needs NVIDIA_DRIVER_CAPABILITIES=compute,utility,video"
-        raise Unsuited(f"PyNvVideoCodec does not load ({str(error).splitlines()[0]}; {hint})") from None
+        raise UnsupportedError(f"PyNvVideoCodec does not load ({str(error).splitlines()[0]}; {hint})") from None
     return PyNvVideoCodec
 
 
-def _first_frame(codec: Any, packet: av.Packet) -> av.VideoFrame:
+def _decode_alone(codec: Any, packet: av.Packet) -> av.VideoFrame:
     try:
         return [*codec.decode(packet), *codec.decode(None)][0]
     except (av.FFmpegError, IndexError):
-        raise Unsuited("a keyframe does not decode on its own") from None
+        raise UnsupportedError("a keyframe does not decode on its own") from None
 
 
-def _format(decoder: str, keyframe: av.Packet) -> tuple[object, ...]:
-    frame = _first_frame(av.CodecContext.create(decoder, "r"), keyframe)
-    return frame.width, frame.height, frame.format.name, frame.colorspace, frame.color_range, frame.interlaced_frame
+def _picture_format(decoder_name: str, keyframe: av.Packet) -> tuple[object, ...]:
+    """All that has to stay the same throughout a video."""
+    codec: Any = av.CodecContext.create(decoder_name, "r")
+    frame = _decode_alone(codec, keyframe)
+    shape = (frame.width, frame.height, codec.sample_aspect_ratio, frame.interlaced_frame)
+    return *shape, frame.format.name, frame.colorspace, frame.color_range
 
 
 class Bitstream:
     """A video's packets as NVDEC takes them, and its first frame from the CPU, which says what to expect."""
 
     def __init__(self, video: Video) -> None:
-        self._video, self._packets = video, video.packets()
+        self._stream = video.stream
+        self._packets = video.packets()
         name = video.stream.codec_context.codec.canonical_name
         if name not in CODECS:
-            raise Unsuited(f"the codec is {name}")
-        self.codec, self._filter, self._header = CODECS[name]
-        start = next(self._packets, None)
-        if start is None:
-            raise Unsuited("it has no keyframe")
-        self._start = start
-        shown = av.Packet(bytes(start))  # without the flag by which an edit list hides it
-        self.first = first = _first_frame(video.stream.codec_context, shown)
-        if first.format.name not in SAMPLE_BYTES:
-            raise Unsuited(f"the pixel format is {first.format.name}")
-        if first.interlaced_frame or first.width % 2 or first.height % 2:
-            raise Unsuited("it is interlaced" if first.interlaced_frame else "its width or height is odd")
+            raise UnsupportedError(f"the codec is {name}")
+        self._codec = CODECS[name]
+        self.codec = self._codec.nvidia_name
+        first_packet = next(self._packets, None)
+        if first_packet is None:
+            raise UnsupportedError("it has no keyframe")
+        self._first_packet = first_packet
+
+        shown = av.Packet(bytes(first_packet))  # without the flag by which an edit list hides it
+        frame = _decode_alone(video.stream.codec_context, shown)
+        if frame.format.name not in SAMPLE_BYTES:
+            raise UnsupportedError(f"the pixel format is {frame.format.name}")
+        if frame.interlaced_frame:
+            raise UnsupportedError("it is interlaced")
+        if frame.width % 2 or frame.height % 2:
+            raise UnsupportedError("its width or height is odd")
+        if frame.is_corrupt:
+            raise UnsupportedError("its first frame is damaged")
+        self.first_frame = frame
 
     def __iter__(self) -> Iterator[av.Packet]:
-        stream = self._video.stream
-        packets: Iterator[av.Packet] = chain([self._start], self._packets)
-        if self._filter:
-            packets = chain.from_iterable(map(BitStreamFilterContext(self._filter, stream).filter, packets))
-        opening, header, floor = None, None, None
+        packets: Iterator[av.Packet] = chain([self._first_packet], self._packets)
+        if self._codec.packet_filter:
+            packet_filter = BitStreamFilterContext(self._codec.packet_filter, self._stream)
+            packets = chain.from_iterable(map(packet_filter.filter, packets))
+        first_keyframe = None
+        header = None
+        earliest_pts = None  # holds until the second keyframe
         for packet in packets:
-            if packet.pts is None or (floor is not None and packet.pts < floor):
-                raise Unsuited("frames lack a time, or come before the first keyframe")
+            if packet.pts is None or (earliest_pts is not None and packet.pts < earliest_pts):
+                raise UnsupportedError("frames lack a time, or come before the first keyframe")
             if packet.is_keyframe:
-                floor = packet.pts if opening is None else None
-                opening = opening or packet
-                found = self._header.search(memoryview(packet)[:4096])
+                earliest_pts = None
+                if first_keyframe is None:
+                    first_keyframe = packet
+                    earliest_pts = packet.pts
+                found = self._codec.sequence_header.search(memoryview(packet)[:4096])
                 if found and found[0] != header:
-                    # NVIDIA's decoder would silently scale the new size to the old one.
-                    name = stream.codec_context.name
-                    if header is not None and _format(name, packet) != _format(name, opening):
-                        raise Unsuited("its size or format changes midway")
+                    if header is not None:
+                        self._check_same_format(packet, first_keyframe)
                     header = found[0]
             yield packet
+
+    def _check_same_format(self, keyframe: av.Packet, first_keyframe: av.Packet) -> None:
+        """NVIDIA's decoder would silently scale a new size to the old one."""
+        decoder_name = self._stream.codec_context.name
+        if _picture_format(decoder_name, keyframe) != _picture_format(decoder_name, first_keyframe):
+            raise UnsupportedError("its size or format changes midway")
 
 
 class Decoder:
     """NVIDIA's decoder for one video. Its frames last until the next call, and are written on `stream`."""
 
     def __init__(self, gpu: Gpu, codec: str) -> None:
-        nvc = library()
+        nvc = _import_library()
         self.stream = gpu.stream()
         self._packet = nvc.PacketData()
         try:
@@ -115,86 +145,125 @@ class Decoder:
                 usedevicememory=True,
             )
         except Exception as error:  # its errors have no narrower base
-            raise Unsuited(" ".join(str(error).split())) from None
+            raise UnsupportedError(" ".join(str(error).split())) from None
 
     def __call__(self, packet: av.Packet | None, pts: int = 0) -> list[Any]:
         """The frames that are ready, in the order shown; after None, the rest. Releases the GIL."""
         data = self._packet
-        data.bsl_data, data.bsl = (0, 0) if packet is None else (packet.buffer_ptr, packet.size)
+        data.bsl_data = 0 if packet is None else packet.buffer_ptr
+        data.bsl = 0 if packet is None else packet.size
         data.pts = pts
         try:
             return self._decoder.Decode(data)
         except Exception as error:  # its errors have no narrower base
-            raise Unsuited(" ".join(str(error).split())) from None
+            raise UnsupportedError(" ".join(str(error).split())) from None
 
     def close(self) -> None:
         self.stream.synchronize()
         del self._decoder  # before its stream goes
 
 
-def _surfaces(video: Video, bitstream: Bitstream, decoder: Decoder) -> Iterator[tuple[int, int | None]]:
-    """Each decoded frame's address and stamp, which is None if an edit list hides it."""
-    waiting: list[tuple[int, int, bool]] = []  # frames come out in the order of their stamps
-    run, latest, shift = 0, None, 0
+class _ExpectedFrame(NamedTuple):
+    """A frame that the decoder has yet to give. They come out in the order of these fields."""
+
+    clock_restarts: int
+    pts: int
+    hidden: bool  # by an edit list
+
+
+def _decode_surfaces(video: Video, bitstream: Bitstream, decoder: Decoder) -> Iterator[tuple[int, int | None]]:
+    """Each decoded frame's address and timestamp, which is None if an edit list hides it."""
+    expected: list[_ExpectedFrame] = []  # a heap
+    clock_restarts = 0
+    last_pts = None
+    shift = 0  # makes the timestamps positive for the decoder; edit lists give negative ones
     for packet in chain(bitstream, [None]):
-        pts = 0
+        shifted_pts = 0
         if packet is not None and packet.pts is not None:
-            if latest is None:
-                shift = 1 - packet.pts  # edit lists give negative stamps
-            elif packet.is_keyframe and packet.pts < latest:
-                run += 1  # the clock restarts
-            latest, pts = packet.pts, packet.pts + shift
-            heapq.heappush(waiting, (run, latest, packet.is_discard))
-        for frame in decoder(packet, pts):
-            if not waiting:
-                raise Unsuited("the decoder gave more frames than the video has")
-            _, stamp, hidden = heapq.heappop(waiting)
-            own = frame.timestamp - shift
-            if own != stamp and video.reordered and any(own == other[1] for other in waiting):
-                raise Unsuited("the decoder skipped frames")
-            yield frame.GetPtrToPlane(0), None if hidden else stamp
-        if len(waiting) > (0 if packet is None else MAX_DELAY):
-            raise Unsuited("the decoder skipped frames")
+            if last_pts is None:
+                shift = 1 - packet.pts
+            elif packet.is_keyframe and packet.pts < last_pts:
+                clock_restarts += 1
+            last_pts = packet.pts
+            shifted_pts = packet.pts + shift
+            heapq.heappush(expected, _ExpectedFrame(clock_restarts, packet.pts, packet.is_discard))
+        for frame in decoder(packet, shifted_pts):
+            if not expected:
+                raise UnsupportedError("the decoder gave more frames than the video has")
+            due = heapq.heappop(expected)
+            pts = frame.timestamp - shift
+            if pts != due.pts and video.timeline.reordered and any(pts == later.pts for later in expected):
+                raise UnsupportedError("the decoder skipped frames")
+            yield frame.GetPtrToPlane(0), None if due.hidden else due.pts
+        if len(expected) > (0 if packet is None else MAX_DELAY):
+            raise UnsupportedError("the decoder skipped frames")
 
 
-def _check(pointer: int, first: av.VideoFrame, depth: int, decoder: Decoder) -> None:
+def _compare_with_cpu(surface: int, frame: av.VideoFrame, decoder: Decoder) -> None:
     """These codecs decode exactly, so any difference from the CPU's frame is a layout or a crop we do not expect."""
-    found = np.empty((first.height, first.width), f"<u{depth}")
-    call(driver.cuMemcpyDtoHAsync, found.ctypes.data, pointer, found.nbytes, decoder.stream.handle)
+    sample_bytes = SAMPLE_BYTES[frame.format.name]
+    luma = np.empty((frame.height, frame.width), f"<u{sample_bytes}")
+    call(driver.cuMemcpyDtoHAsync, luma.ctypes.data, surface, luma.nbytes, decoder.stream.handle)
     decoder.stream.synchronize()
-    wanted = np.frombuffer(bytes(first.planes[0]), found.dtype).reshape(first.height, -1)[:, : first.width]
-    if not np.array_equal(found >> 6 if depth == 2 else found, wanted):
-        raise Unsuited("its first frame differs from the CPU's")
+    if sample_bytes == 2:
+        luma >>= 6
+    cpu_luma = np.frombuffer(bytes(frame.planes[0]), luma.dtype).reshape(frame.height, -1)[:, : frame.width]
+    if not np.array_equal(luma, cpu_luma):
+        raise UnsupportedError("its first frame differs from the CPU's")
 
 
-def chunks(video: Video, stride: int, gpu: Gpu, pool: BufferPool) -> Iterator[list[Frame]]:
-    """Every `stride`-th frame, complete in GPU memory, a few at a time. Raises `Unsuited` at any point."""
-    library()
+class _SurfaceLayout:
+    """How NVDEC stores the frames of one video: the luma plane, and then one of interleaved U and V."""
+
+    def __init__(self, frame: av.VideoFrame) -> None:
+        self._width = frame.width
+        self._height = frame.height
+        self._sample_bytes = SAMPLE_BYTES[frame.format.name]
+        self._luma_bytes = frame.width * frame.height * self._sample_bytes
+        self._red_weight, self._blue_weight = colour.WEIGHTS[colour.matrix(frame)]
+        self._full_range = colour.is_full_range(frame)
+        self.orientation = colour.orientation(frame)
+        self.frame_bytes = self._luma_bytes * 3 // 2
+
+    def image_at(self, pointer: int, owner: object) -> DeviceImage:
+        pointer += self._sample_bytes - 1  # deep samples fill 16 little-endian bits from the top
+        return DeviceImage(
+            pointer=pointer,
+            width=self._width,
+            height=self._height,
+            row_stride=self._width * self._sample_bytes,
+            pixel_stride=self._sample_bytes,
+            channel_stride=0,
+            orientation=self.orientation,
+            yuv=Yuv(pointer + self._luma_bytes, self._red_weight, self._blue_weight, self._full_range),
+            owner=owner,
+        )
+
+
+def read_chunks(video: Video, stride: int, gpu: Gpu, pool: BufferPool) -> Iterator[list[Frame]]:
+    """Every `stride`-th frame, complete in GPU memory, a few at a time. Raises `UnsupportedError` at any point."""
+    _import_library()
     bitstream = Bitstream(video)
-    first = bitstream.first
-    width, height, depth = first.width, first.height, SAMPLE_BYTES[first.format.name]
-    luma = width * height * depth
-    size, high = luma * 3 // 2, depth - 1  # deep samples fill 16 little-endian bits from the top
-    count = max(1, min(CHUNK_FRAMES, CHUNK_BYTES // size))
-    layout = (width, height, width * depth, depth, 0, colour.orientation(first))
-    conversion = (*colour.WEIGHTS[colour.matrix(first)], colour.is_full_range(first))
+    layout = _SurfaceLayout(bitstream.first_frame)
+    pixel_aspect = colour.upright_pixel_aspect(video.pixel_aspect(), layout.orientation)
+    chunk_frames = max(1, min(CHUNK_FRAMES, CHUNK_BYTES // layout.frame_bytes))
     with gpu.current():
         decoder = Decoder(gpu, bitstream.codec)
         try:
             chunk: list[Frame] = []
-            for index, (surface, stamp) in enumerate(_surfaces(video, bitstream, decoder)):
+            for index, (surface, pts) in enumerate(_decode_surfaces(video, bitstream, decoder)):
                 if index == 0:
-                    _check(surface, first, depth, decoder)
-                at = None if stamp is None else video.place(stamp)
-                if at is None or at[0] % stride:
+                    _compare_with_cpu(surface, bitstream.first_frame, decoder)
+                position = None if pts is None else video.place(pts)
+                if position is None or position.number % stride:
                     continue
                 if not chunk:
-                    lease = pool.borrow(count * size)
-                target = lease.pointer + len(chunk) * size
-                call(driver.cuMemcpyDtoDAsync, target, surface, size, decoder.stream.handle)
-                pixels = DeviceImage(target + high, *layout, Yuv(target + luma + high, *conversion), lease)
-                chunk.append(Frame(video.source, *at, pixels))
-                if len(chunk) == count:
+                    buffer = pool.borrow(chunk_frames * layout.frame_bytes)
+                target = buffer.pointer + len(chunk) * layout.frame_bytes
+                call(driver.cuMemcpyDtoDAsync, target, surface, layout.frame_bytes, decoder.stream.handle)
+                pixels = layout.image_at(target, owner=buffer)
+                chunk.append(Frame(video.source, position.number, position.time, pixels, None, pixel_aspect))
+                if len(chunk) == chunk_frames:
                     decoder.stream.synchronize()
                     yield chunk
                     chunk = []

@@ -2,69 +2,79 @@
 
 import logging
 from collections.abc import Generator
-from pathlib import Path
 from threading import Event
 from typing import TYPE_CHECKING
 
 from av import FFmpegError
 
-from pipeline.errors import ImageError
 from pipeline.images.pictures import Frame
-from pipeline.results import Failure
-from pipeline.video.colour import Converter
-from pipeline.video.container import Video
+from pipeline.video.colour import BgrConverter, upright_pixel_aspect
+from pipeline.video.container import DecodedFrame, Video
+from pipeline.video.opening import describe
 
 if TYPE_CHECKING:
     from pipeline.gpu.cuda import Gpu
+    from pipeline.gpu.memory import BufferPool
 
 log = logging.getLogger("pipeline")
-Chunks = Generator[list[Frame] | list[Failure], None, None]
 
 
-class Reader:
-    """Reads files, each in the thread that asks for it."""
+class VideoReader:
+    """Reads files with FFmpeg, each in the thread that asks for it."""
 
-    def __init__(self, stride: int = 1, keep_frames: bool = False, gpu: "Gpu | None" = None) -> None:
-        self.stop = Event()
-        self._stride, self._keep_frames = stride, keep_frames
-        self._said: dict[str, str] = {}
-        self._gpu, self._pool = gpu, None
+    def __init__(self, stride: int, keep_frames: bool, gpu: "Gpu | None") -> None:
+        self._stride = stride
+        self._keep_frames = keep_frames
+        self._first_fallbacks: dict[str, str] = {}  # a reason to leave NVDEC -> the first file that had it
+        self._gpu = gpu
+        self._pool: BufferPool | None = None
         if gpu is not None and not keep_frames:
-            from pipeline.gpu.memory import BufferPool
+            from pipeline.gpu import memory
 
-            self._pool = BufferPool(gpu)
+            self._pool = memory.BufferPool(gpu)
 
-    def read(self, source: str) -> Chunks:
-        """The wanted frames in order, a few at a time, and then a `Failure` if anything was wrong."""
-        try:
-            yield from self._frames(source)
-        except ImageError as error:
-            yield [Failure(source, str(error))]
-
-    def _frames(self, source: str) -> Chunks:
-        done = 0
-        if self._gpu and self._pool and Path(source).is_file():  # a pipe could not be read again
+    def read(self, path: str, stop: Event) -> Generator[list[Frame], None, None]:
+        """The wanted frames in order, a few at a time. Raises ImageError after them if anything was wrong."""
+        next_number = 0
+        if self._gpu is not None and self._pool is not None:
             from pipeline.video import nvdec
 
-            with Video(source, self.stop) as video:
+            with Video(path, stop) as video:
                 try:
-                    for chunk in nvdec.chunks(video, self._stride, self._gpu, self._pool):
-                        done = chunk[-1].number + 1
+                    for chunk in nvdec.read_chunks(video, self._stride, self._gpu, self._pool):
+                        next_number = chunk[-1].number + 1
                         yield chunk
-                    return _judge(video)
-                except (nvdec.Unsuited, FFmpegError) as reason:
-                    if not self.stop.is_set() and self._said.setdefault(str(reason), source) is source:
-                        log.warning("warning: decoding %s and any like it on the CPU, not on NVDEC: %s", source, reason)
-        with Video(source, self.stop) as video:
-            convert = None
-            for number, time, frame in video.frames():
-                convert = convert or Converter(frame)
-                if number >= done and number % self._stride == 0:
-                    image = convert(frame)
-                    yield [Frame(source, number, time, image, image if self._keep_frames else None)]
-            return _judge(video)
+                    video.raise_fault()
+                    return
+                except nvdec.UnsupportedError as error:
+                    reason = str(error)
+                except FFmpegError as error:
+                    reason = describe(error)
+            if stop.is_set():
+                return
+            if self._first_fallbacks.setdefault(reason, path) is path:
+                log.warning("warning: decoding %s and any like it on the CPU, not on NVDEC: %s", path, reason)
+        yield from self._read_on_cpu(path, stop, next_number)
+
+    def _read_on_cpu(self, path: str, stop: Event, first_number: int) -> Generator[list[Frame], None, None]:
+        with Video(path, stop) as video:
+            converter = None
+            for decoded in video.frames():
+                converter = converter or BgrConverter(decoded.frame)
+                number = decoded.position.number
+                if number >= first_number and number % self._stride == 0:
+                    yield [to_frame(path, decoded, converter, self._keep_frames)]
+            video.raise_fault()
 
 
-def _judge(video: Video) -> None:
-    if video.fault or not video.count:
-        raise ImageError(video.fault or "the video has no frames")
+def to_frame(name: str, decoded: DecodedFrame, converter: BgrConverter, keep_image: bool) -> Frame:
+    """A frame from the CPU's decoder, as the detector takes it."""
+    image = converter.to_bgr(decoded.frame)
+    return Frame(
+        source=name,
+        number=decoded.position.number,
+        time=decoded.position.time,
+        pixels=image,
+        image=image if keep_image else None,
+        pixel_aspect=upright_pixel_aspect(decoded.pixel_aspect, converter.orientation),
+    )

@@ -11,7 +11,10 @@ BLOCK = 64  # results pickled together, which stores the class names once for th
 
 
 class Spool:
-    """First in, first out. The file has no name, so nobody else can write what is unpickled, and it never lingers."""
+    """A first-in, first-out queue in a temporary file.
+
+    The file has no name, so nobody else can write what is unpickled, and it never lingers.
+    """
 
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None
@@ -38,4 +41,5 @@ class Spool:
     def close(self) -> None:
         if self._file is not None:
             self._file.close()
-        self._file, self._recent = None, []
+        self._file = None
+        self._recent = []

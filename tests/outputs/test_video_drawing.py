@@ -1,12 +1,22 @@
+import errno
+import os
+import subprocess
+import sys
+from contextlib import closing
+from fractions import Fraction
 from pathlib import Path
+from signal import SIGHUP, SIGKILL, SIGTERM
 
 import av
 import numpy as np
 import pytest
 
+from pipeline.outputs.drawing import video as drawing
 from pipeline.outputs.drawing.video import VideoDrawer
 from pipeline.results import Detections, Failure
-from tests.video.clips import NTSC, awkward, cut, number_in, numbered, read, resized, write
+from tests.support import DEMO, ROOT
+from tests.video.clips import NTSC, animation, awkward, cut, number_in, numbered, read, resized, write
+from tests.video.servers import Camera, camera_pictures
 
 NOTHING = (np.zeros((0, 4), np.float32), np.zeros(0, np.float32), np.zeros(0, np.int32))
 
@@ -15,7 +25,12 @@ def fill(drawer, source, stride=1, found=NOTHING):
     for frame in read(source, stride=stride, keep_frames=True):
         if not isinstance(frame, Failure):
             height, width = frame.image.shape[:2]
-            where = {"frame": frame.number, "time": frame.time, "image": frame.image}
+            where = {
+                "frame": frame.number,
+                "time": frame.time,
+                "image": frame.image,
+                "pixel_aspect": frame.pixel_aspect,
+            }
             drawer.add(Detections(*found, ("thing",), width, height, frame.source, **where))
     return drawer
 
@@ -31,6 +46,7 @@ def draw(source, target, stride=1, found=NOTHING):
             "rate": stream.average_rate,
             "format": (stream.codec_context.name, stream.pix_fmt, frames[0].colorspace, frames[0].color_range),
             "rotation": frames[0].rotation,
+            "pixel_aspect": stream.sample_aspect_ratio or 1,
         }
         return facts, [frame.time for frame in frames], [frame.to_ndarray(format="bgr24") for frame in frames]
 
@@ -42,7 +58,13 @@ def clips(tmp_path_factory):
 
 def test_29_97_frames_a_second_stay_exact(clips, tmp_path):
     facts, _, _ = draw(clips["a.mp4"][0], tmp_path / "out.mp4")
-    assert facts == {"seconds": 1.001, "rate": NTSC, "format": ("h264", "yuv420p", 1, 1), "rotation": 0}
+    assert facts == {
+        "seconds": 1.001,
+        "rate": NTSC,
+        "format": ("h264", "yuv420p", 1, 1),
+        "rotation": 0,
+        "pixel_aspect": 1,
+    }
 
 
 @pytest.mark.parametrize("stride", [1, 7, 100])
@@ -92,3 +114,78 @@ def test_the_file_appears_whole_or_not_at_all(clips, tmp_path):
     drawer.discard()
     VideoDrawer(Path(tmp_path, "no frames.mp4")).close()
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"earlier"]
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize(("name", "gap"), [("a.mkv", 7200), ("a.ts", 7200), ("a.mp4", 7200), ("a.mkv", 3 * 86400)])
+def test_a_long_gap_between_frames_is_kept(tmp_path, name, gap, stride):
+    times = [0, 0.04, 0.08, gap, gap + 0.04, gap + 0.08]
+    source = write(tmp_path / name, 6, rate=25, times=times, options={"bf": "0"})
+    _, shown_at, pictures = draw(source, tmp_path / "out.mp4", stride)
+    assert [number_in(picture) for picture in pictures] == list(range(0, 6, stride))
+    assert shown_at == pytest.approx(times[::stride], abs=1e-3)
+
+
+def test_a_gap_longer_than_mp4_can_hold_is_shortened(tmp_path):
+    source = write(tmp_path / "a.mkv", 3, rate=25, times=[0, 0.04, 400 * 86400], options={"bf": "0"})
+    _, shown_at, pictures = draw(source, tmp_path / "out.mp4")
+    assert [number_in(picture) for picture in pictures] == [0, 1, 2]
+    assert shown_at[2] == pytest.approx(2**31 / 1000, abs=1)
+
+
+@pytest.mark.parametrize(("degrees", "upright"), [(0, Fraction(64, 45)), (90, Fraction(45, 64))])
+def test_the_pixel_aspect_is_kept(tmp_path, degrees, upright):
+    source = write(tmp_path / "a.mp4", [numbered(0, 96, 96)], pixel_aspect=Fraction(64, 45), turn=(degrees, False))
+    assert draw(source, tmp_path / "out.mp4")[0]["pixel_aspect"] == upright
+
+
+@pytest.mark.parametrize(("name", "step"), [("a.gif", 0.04), ("a.tif", 1)])
+def test_an_animation_is_drawn_as_a_video(tmp_path, name, step):
+    facts, _, pictures = draw(animation(tmp_path / name, 4), tmp_path / "out.mp4")
+    assert [number_in(picture) for picture in pictures] == [0, 1, 2, 3]
+    assert facts["seconds"] == pytest.approx(4 * step)
+
+
+def numbers_in(path):
+    with av.open(str(path)) as video:
+        return [number_in(frame.to_ndarray(format="bgr24")) for frame in video.decode(video=0)]
+
+
+def live_result(number):
+    where = {"frame": number, "time": number / 25, "image": numbered(number)}
+    return Detections(*NOTHING, ("thing",), 320, 240, "rtsp://127.0.0.1/camera", **where)
+
+
+@pytest.mark.parametrize("count", [0, 10])
+def test_a_live_drawing_that_fails_keeps_the_earlier_one_and_its_own_frames(tmp_path, monkeypatch, count):
+    def disk_full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    target = tmp_path / "out.mp4"
+    target.write_bytes(b"earlier")
+    drawer = VideoDrawer(target)
+    for number in range(count):
+        drawer.add(live_result(number))
+    monkeypatch.setattr(drawing, "annotate", disk_full)
+    with pytest.raises(OSError, match="No space"):
+        drawer.add(live_result(count))
+    drawer.close()
+    assert target.read_bytes() == b"earlier"
+    assert [numbers_in(path) for path in tmp_path.iterdir() if path != target] == [list(range(count))] * bool(count)
+
+
+@pytest.mark.parametrize("signal", [SIGHUP, SIGTERM, SIGKILL])
+def test_a_live_drawing_plays_after_a_signal(tmp_path, exported, signal):
+    model = exported(DEMO)
+    with closing(Camera(camera_pictures(tmp_path, pixel_aspect=Fraction(2)), *[range(250)] * 9)) as camera:
+        words = ["-m", "pipeline", "detect", camera.url, "--model", model, "--draw", tmp_path / "drawn"]
+        with subprocess.Popen([sys.executable, *words], cwd=ROOT, stdout=subprocess.PIPE) as job:
+            records = [job.stdout.readline() for _ in range(60)]
+            job.send_signal(signal)
+            job.communicate(timeout=60)
+    assert all(records)
+    (path,) = (tmp_path / "drawn").glob("*.mp4")
+    assert ("unfinished" in path.name) == (signal == SIGKILL)
+    assert len(numbers_in(path)) >= (30 if signal == SIGKILL else 60)
+    with av.open(str(path)) as video:
+        assert video.streams.video[0].sample_aspect_ratio == 2

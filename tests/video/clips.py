@@ -6,6 +6,7 @@ from fractions import Fraction
 import av
 import cv2
 import numpy as np
+from PIL import Image
 
 from pipeline.results import Failure
 from pipeline.video.feed import open_feeds
@@ -41,7 +42,7 @@ def to_yuv(image, matrix, full, bits):
 
 def write(
     path, images=30, *, rate=NTSC, times=None, codec="libx264", matrix="601", full=False, tagged=True, bits=8,
-    turn=None, options=None, container=None, pixels=None,
+    turn=None, options=None, container=None, pixels=None, pixel_aspect=None, muxer=None,
 ):  # fmt: skip
     """Encode BGR images, or that many numbered ones. `times` are in seconds; `turn` is degrees and a mirror flag."""
     images = [numbered(index) for index in range(images)] if isinstance(images, int) else images
@@ -49,13 +50,15 @@ def write(
     tick = 1 / Fraction(rate) if times is None else Fraction(1, 1000)
     x264 = {"preset": "veryfast", "g": "12", "bf": "2", "x264-params": "b-adapt=0:scenecut=0"}
     defaults = {"libx264": x264, "libx265": {"preset": "ultrafast", "x265-params": "log-level=none"}}
-    with av.open(str(path), "w", container_options=container or {}) as output:
+    with av.open(str(path), "w", muxer, container_options=container or {}) as output:
         stream = output.add_stream(codec, rate, {**defaults.get(codec, {}), **(options or {})})
         stream.width, stream.height = width, height
         stream.pix_fmt = pixels or ("yuv420p" if bits == 8 else "yuv420p10le")
         stream.codec_context.time_base = tick
         if tagged:
             stream.codec_context.colorspace, stream.codec_context.color_range = MATRICES[matrix][0], 1 + full
+        if pixel_aspect:
+            stream.codec_context.sample_aspect_ratio = pixel_aspect
         if turn:
             stream.set_display_rotation(*turn)
         for index, image in enumerate(images):
@@ -70,6 +73,13 @@ def write(
             frame.pts, frame.time_base = index if times is None else round(times[index] * 1000), tick
             output.mux(stream.encode(frame))
         output.mux(stream.encode())
+    return str(path)
+
+
+def animation(path, count):
+    """An animated image at 25 fps, or a TIFF, of numbered pictures."""
+    first, *others = (Image.fromarray(numbered(index)[..., ::-1]) for index in range(count))
+    first.save(path, save_all=True, append_images=others, duration=40)
     return str(path)
 
 

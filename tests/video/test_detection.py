@@ -2,6 +2,7 @@
 
 import json
 import logging
+from fractions import Fraction
 
 import cv2
 import numpy as np
@@ -9,27 +10,18 @@ import pytest
 
 from pipeline import Detector
 from pipeline.images.pictures import DeviceImage
-from tests.support import cli, data, iou, photos
-from tests.video.clips import awkward, cut, read, resized, split, write
-
-
-@pytest.fixture(scope="module", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def model(request, exported, built):
-    graph = exported("yolov8n.pt")
-    return built(graph) if request.param == "gpu" else graph
+from tests.support import SCENES, cli, iou
+from tests.video.clips import animation, awkward, cut, read, resized, split, write
 
 
 @pytest.fixture(scope="module")
-def detector(model):
-    with Detector(model) as opened:
+def detector(demo_model):
+    with Detector(demo_model) as opened:
         yield opened
 
 
-@pytest.fixture(scope="module")
-def gpu():
-    from pipeline.gpu.cuda import Gpu
-
-    return Gpu(0)
+def scenes(size):
+    return [cv2.resize(cv2.imread(str(path)), size, interpolation=cv2.INTER_AREA) for path in SCENES[:4]]
 
 
 def score_gaps(ours, theirs):
@@ -53,7 +45,7 @@ def score_gaps(ours, theirs):
     ],
 )
 def test_a_frame_gives_the_boxes_of_its_png(detector, tmp_path, caplog, matrix, full, degrees, codec, bits):
-    stored = [np.rot90(cv2.resize(cv2.imread(str(path)), (800, 600)), -degrees // 90) for path in photos(4)]
+    stored = [np.rot90(scene, -degrees // 90) for scene in scenes((800, 600))]
     path = write(tmp_path / "a.mp4", stored, matrix=matrix, full=full, turn=(degrees, False), codec=codec, bits=bits)
     gaps = []
     for found, frame in zip(list(detector.stream(path)), read(path), strict=True):
@@ -68,15 +60,42 @@ def test_a_frame_gives_the_boxes_of_its_png(detector, tmp_path, caplog, matrix, 
         assert max(gaps) < 1e-4
 
 
+@pytest.mark.parametrize("degrees", [0, 90])
+def test_squeezed_pixels_give_the_boxes_of_the_true_picture_in_stored_pixels(detector, tmp_path, degrees):
+    stored = [np.rot90(scene, -degrees // 90) for scene in scenes((214, 480))]
+    pixel_aspect = Fraction(1, 3) if degrees else Fraction(3)
+    path = write(tmp_path / "a.mp4", stored, pixel_aspect=pixel_aspect, turn=(degrees, False), options={"crf": "10"})
+    count = 0
+    for found, scene in zip(list(detector.stream(path)), scenes((642, 480)), strict=True):
+        wanted = detector(scene)
+        assert (found.width, found.height, found.pixel_aspect) == (214, 480, pytest.approx(3))
+        for box, class_id in zip(wanted.xyxy[wanted.confidence > 0.7], wanted.class_id, strict=False):
+            assert iou(box / [3, 1, 3, 1], found.xyxy[found.class_id == class_id]).max(initial=0) > 0.9
+            count += 1
+    assert count >= 8
+
+
+def test_the_command_gives_a_record_for_each_frame_of_any_kind_of_video(demo_model, tmp_path):
+    (tmp_path / "in").mkdir()
+    gif = animation(tmp_path / "in" / "a.gif", 3)
+    pages = animation(tmp_path / "in" / "b.tif", 2)
+    unnamed = write(tmp_path / "in" / "c", 2, muxer="mpegts")
+    done = cli("detect", tmp_path / "in", "--model", demo_model, "--draw", tmp_path / "drawn")
+    assert done.returncode == 0, done.stderr
+    found = [(record["source"], record["frame"]) for record in map(json.loads, done.stdout.splitlines())]
+    assert found == [(gif, 0), (gif, 1), (gif, 2), (pages, 0), (pages, 1), (unnamed, 0), (unnamed, 1)]
+    assert sorted(path.name for path in (tmp_path / "drawn").glob("*.mp4")) == ["a.gif.mp4", "b.tif.mp4", "c.mp4"]
+
+
 def test_videos_and_images_keep_their_order(detector, tmp_path):
-    one, two, photo = write(tmp_path / "1.mp4", 5), write(tmp_path / "2.mkv", 3), str(photos(1)[0])
+    one, two, photo = write(tmp_path / "1.mp4", 5), write(tmp_path / "2.mkv", 3), str(SCENES[0])
     found = [(result.source, result.frame) for result in detector.stream([one, two, photo, two], stride=2)]
     assert found == [(one, 0), (one, 2), (one, 4), (two, 0), (two, 2), (photo, None), (two, 0), (two, 2)]
 
 
-def test_the_command_reports_a_truncated_video_after_its_good_frames(model, tmp_path):
+def test_the_command_reports_a_truncated_video_after_its_good_frames(demo_model, tmp_path):
     path = cut(write(tmp_path / "a.mp4", rate=25, container={"movflags": "faststart"}), 13)
-    done = cli("detect", path, "--model", model, "--stride", 4)
+    done = cli("detect", path, "--model", demo_model, "--stride", 4)
     *frames, last = map(json.loads, done.stdout.splitlines())
     assert done.returncode == 1
     assert [(record["frame"], record["time"]) for record in frames] == [(0, 0), (4, 0.16), (8, 0.32), (12, 0.48)]
@@ -101,12 +120,12 @@ def test_nvdec_gives_the_times_and_failures_of_the_cpu(gpu, tmp_path):
 
 
 @pytest.mark.gpu
-def test_frames_that_are_held_keep_their_pixels(gpu):
+def test_frames_that_are_held_keep_their_pixels(gpu, tmp_path):
     import av
 
     from pipeline.gpu.cuda import call, driver
 
-    path = data("video", "car-detection.mp4")
+    path = write(tmp_path / "a.mp4", 200)
     frames = list(read(path, gpu=gpu, stride=5))
     with av.open(str(path)) as video, gpu.current():
         wanted = [frame.to_ndarray(format="nv12") for frame in video.decode(video=0)][::5]

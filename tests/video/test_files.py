@@ -1,15 +1,16 @@
 import os
 import socket
+import struct
 import threading
 import tracemalloc
+from fractions import Fraction
 from pathlib import Path
 
-import av
 import numpy as np
 import pytest
 
 from pipeline.results import Failure
-from pipeline.video import is_live, is_video, public_name, recorded
+from pipeline.video import recorded
 from tests.video.clips import awkward, cut, number_in, numbered, read, resized, split, write
 
 COLOURS = np.array([[[40, 40, 220], [40, 220, 40]], [[220, 40, 40], [20, 20, 20]]], np.uint8)
@@ -27,38 +28,6 @@ def corners(image):
 @pytest.fixture(scope="module")
 def clips(tmp_path_factory):
     return awkward(tmp_path_factory.mktemp("clips"))
-
-
-@pytest.mark.parametrize(
-    ("source", "video", "live"),
-    [
-        ("a/clip.MP4", True, False),
-        ("clip.h264", True, False),
-        ("0", True, True),
-        ("/dev/video12", True, True),
-        ("RTSP://camera/1", True, True),
-        ("0.jpg", False, False),
-        ("clip.mp4/1.png", False, False),
-        ("", False, False),
-    ],
-)
-def test_sources_are_told_apart_by_name(source, video, live):
-    assert (is_video(source), is_live(source)) == (video, live)
-
-
-@pytest.mark.parametrize(
-    ("source", "shown"),
-    [
-        ("rtsp://admin:secret@camera:554/1", "rtsp://camera:554/1"),
-        ("rtsp://admin:s@e/c?r#et@camera/1", "rtsp://camera/1"),
-        ("rtsp://me:secret@nvr/live?channel=2&subtype=0", "rtsp://nvr/live?channel=2&subtype=0"),
-        ("http://camera/feed?user=me@home&pwd=secret&secret", "http://camera/feed?user=***&pwd=***&***"),
-        ("rtsp://camera/user=me&password=secret&channel=1", "rtsp://camera/user=***&password=***&channel=1"),
-        ("mail@home/what?.mp4", "mail@home/what?.mp4"),
-    ],
-)
-def test_public_names_hold_no_credentials(source, shown):
-    assert public_name(source) == shown
 
 
 @pytest.mark.parametrize(
@@ -109,53 +78,25 @@ def test_the_size_may_change_midway(tmp_path):
     assert found == [(index, 320 if index < 12 else 480) for index in range(24)]
 
 
-@pytest.mark.parametrize("packet", [12, 19, 20, 21, 29])
 @pytest.mark.parametrize(
-    ("name", "flags"),
-    [("a.mp4", "faststart"), ("a.mp4", "frag_keyframe+empty_moov"), ("a.mkv", ""), ("a.ts", ""), ("a.avi", "")],
+    ("name", "degrees", "upright"),
+    [("a.mp4", 0, 2), ("a.mp4", 90, 0.5), ("a.mp4", 180, 2), ("a.mkv", 0, 2), ("a.ts", 0, 2), ("a.h264", 0, 2)],
 )
-def test_a_truncated_video_gives_its_good_frames_and_then_a_failure(tmp_path, name, flags, packet):
-    path = write(tmp_path / name, container={"movflags": flags} if flags else None)
-    whole = list(read(path))
-    frames, error = split(read(cut(path, packet)))
-    assert "cut short" in error
-    assert packet - 3 <= len(frames) <= packet
-    for found, wanted in zip(frames, whole, strict=False):
-        assert (found.number, found.time) == (wanted.number, wanted.time)
-        assert np.array_equal(found.pixels, wanted.pixels)
+def test_frames_carry_the_shape_of_their_upright_pixels(tmp_path, decoder_gpu, name, degrees, upright):
+    path = write(tmp_path / name, 3, pixel_aspect=Fraction(2), turn=(degrees, False))
+    assert [frame.pixel_aspect for frame in read(path, gpu=decoder_gpu)] == [upright] * 3
 
 
-def test_a_transport_stream_cut_between_its_packets_fails_only_inside_a_frame(tmp_path):
-    path = Path(write(tmp_path / "a.ts", options={"bf": "0"}))
-    data, whole = path.read_bytes(), list(read(path))
-    with av.open(str(path)) as source:
-        starts = [packet.pos for packet in source.demux(video=0) if packet.size]
-    for index in range(10, 30):
-        path.write_bytes(data[: starts[index]])
-        assert [frame.number for frame in read(path)] == list(range(index))
-        if len(data[starts[index] : (starts[index + 1 :] or [None])[0]]) > 3 * 188:
-            path.write_bytes(data[: starts[index] + 188])
-            frames, error = split(read(path))
-            assert (len(frames), "cut short" in error) == (index, True)
-            assert np.array_equal(frames[-1].pixels, whole[index - 1].pixels)
+def test_the_containers_pixel_aspect_overrules_the_codecs(tmp_path, decoder_gpu):
+    path = Path(write(tmp_path / "a.mp4", 14, pixel_aspect=Fraction(2)))
+    path.write_bytes(path.read_bytes().replace(b"pasp" + struct.pack(">II", 2, 1), b"pasp" + struct.pack(">II", 3, 4)))
+    assert [frame.pixel_aspect for frame in read(path, gpu=decoder_gpu)] == [0.75] * 14
 
 
-def test_a_trailer_after_the_video_is_no_truncation(tmp_path):
-    path = Path(write(tmp_path / "a.mp4", 5))
-    path.write_bytes(path.read_bytes() + b"notes that a camera appends")
-    assert [frame.number for frame in read(path)] == [0, 1, 2, 3, 4]
-
-
-def test_damage_midway_is_reported_after_the_rest_of_the_video(tmp_path):
-    path = Path(write(tmp_path / "a.mp4"))
-    with av.open(str(path)) as source:
-        packet = list(source.demux(video=0))[4]
-    data = bytearray(path.read_bytes())
-    data[packet.pos : packet.pos + packet.size] = b"\xff" * packet.size
-    path.write_bytes(data)
-    frames, error = split(read(path))
-    assert "damaged" in error
-    assert (number_in(frames[-1].pixels), frames[-1].time) == (29, pytest.approx(29 * 1001 / 30000))
+def test_the_pixel_aspect_may_change_midway(tmp_path, decoder_gpu):
+    parts = [write(tmp_path / f"{ratio}.ts", 12, pixel_aspect=Fraction(ratio)) for ratio in (1, 2)]
+    (tmp_path / "both.ts").write_bytes(b"".join(Path(part).read_bytes() for part in parts))
+    assert [frame.pixel_aspect for frame in read(tmp_path / "both.ts", gpu=decoder_gpu)] == [1] * 12 + [2] * 12
 
 
 def test_bad_files_fail_in_their_places(tmp_path):

@@ -1,83 +1,29 @@
-import re
-import socket
-import struct
 import threading
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from itertools import islice, pairwise
+from pathlib import Path
 
 import av
 import pytest
 
+from pipeline.errors import ImageError
 from pipeline.results import Failure
-from pipeline.video import container, live
-from tests.video.clips import number_in, read, split, write
-
-SDP = b"v=0\r\ns=test\r\nt=0 0\r\nm=video 0 RTP/AVP 96\r\na=rtpmap:96 H264/90000\r\na=control:video\r\n"
+from pipeline.video import download, live, opening
+from pipeline.video.container import Video
+from tests.video.clips import cut, number_in, numbered, read, split, write
+from tests.video.servers import Camera, WebServer, camera_pictures
 
 
 @pytest.fixture(scope="module")
 def pictures(tmp_path_factory):
-    """250 numbered frames at 50 fps, each as a list of H.264 units."""
-    path = write(tmp_path_factory.mktemp("live") / "a.h264", 250, rate=50, options={"tune": "zerolatency", "bf": "0"})
-    with av.open(path) as source:
-        return [re.split(b"\0?\0\0\x01", bytes(packet))[1:] for packet in source.demux() if packet.size]
-
-
-class Camera:
-    """An RTSP server on loopback. Each visit gets one range of frames, and the line is then cut or goes silent."""
-
-    def __init__(self, pictures, *visits, silent=False):
-        self.pictures, self.silent, self.sent = pictures, silent, -1
-        self.done = threading.Event()
-        self.server = socket.create_server(("127.0.0.1", 0))
-        self.name = f"rtsp://127.0.0.1:{self.server.getsockname()[1]}/camera"
-        self.url = self.name.replace("//", "//admin:hunter2@")
-        threading.Thread(target=self.serve, args=(visits,), daemon=True).start()
-
-    def serve(self, visits):
-        with self.server:
-            for visit in visits:
-                with suppress(OSError), self.server.accept()[0] as line:
-                    if visit:  # an empty visit is a camera that is still starting up
-                        self.greet(line)
-                        self.play(line, visit)
-                        self.done.wait(30 if self.silent else 0)
-
-    def greet(self, line):
-        with line.makefile("rb") as requests:
-            while request := b"".join(iter(lambda: requests.readline().lstrip(b"\r\n"), b"")):
-                status, extra, body = b"200 OK", b"Session: 1\r\n", b""
-                if b"Basic YWRtaW46aHVudGVyMg==" not in request:
-                    status, extra = b"401 Unauthorized", b'WWW-Authenticate: Basic realm="test"\r\n'
-                elif request.startswith(b"DESCRIBE"):
-                    extra, body = b"Content-Length: %d\r\n" % len(SDP), SDP
-                elif request.startswith(b"SETUP"):
-                    extra += b"Transport: RTP/AVP/TCP;unicast;interleaved=0-1\r\n"
-                line.sendall(b"RTSP/1.0 %s\r\n%s%s\r\n%s" % (status, re.search(rb"CSeq.*\n", request)[0], extra, body))
-                if request.startswith(b"PLAY"):
-                    return
-
-    def play(self, line, visit):
-        sequence = 0
-        for index in visit:
-            for unit in self.pictures[index]:
-                sequence += 1
-                last = unit is self.pictures[index][-1]
-                packet = struct.pack(">BBHII", 0x80, 96 | last << 7, sequence, 1800 * (index - visit[0] + 1), 1) + unit
-                line.sendall(struct.pack(">cBH", b"$", 0, len(packet)) + packet)
-            self.sent = index
-            if self.done.wait(0.02):
-                return
-
-    def close(self):
-        self.done.set()
+    return camera_pictures(tmp_path_factory.mktemp("live"))
 
 
 def test_a_stream_that_drops_comes_back_and_one_that_stays_away_fails(pictures, monkeypatch, caplog):
-    monkeypatch.setattr(live, "PATIENCE", 3.0)
+    monkeypatch.setattr(live, "RECONNECT_TIMEOUT", 3.0)
     with closing(Camera(pictures, range(84), (), (), range(120, 204))) as camera:
         frames, error = split(read(camera.url))
     shown = [number_in(frame.pixels) for frame in frames]
@@ -119,8 +65,8 @@ def test_streams_interleave_and_a_bad_one_does_not_stop_the_others(pictures):
 
 
 def test_a_silent_stream_times_out(pictures, monkeypatch):
-    monkeypatch.setattr(container, "READ_TIMEOUT", 0.5)
-    monkeypatch.setattr(live, "PATIENCE", 0.0)
+    monkeypatch.setattr(opening, "READ_TIMEOUT", 0.5)
+    monkeypatch.setattr(live, "RECONNECT_TIMEOUT", 0.0)
     with closing(Camera(pictures, range(84), silent=True)) as camera:
         frames, error = split(read(camera.url))
     assert frames
@@ -141,3 +87,95 @@ def test_a_recording_on_a_web_server_loses_no_frame(tmp_path):
 
 def test_a_missing_webcam_is_a_failure():
     assert list(read("9999")) == [Failure("9999", "cannot open the video: No such file or directory")]
+
+
+def test_an_error_does_not_carry_the_url(pictures):
+    with closing(Camera(pictures, range(1))) as camera, pytest.raises(ImageError, match="401") as caught:
+        Video(camera.url.replace("hunter2", "wrong"))
+    assert (caught.value.__cause__, caught.value.__context__) == (None, None)
+
+
+def read_slowly(url, pause):
+    """The numbers in the frames' pictures, and the error that follows them."""
+    results = []
+    for result in islice(read(url), 1000):
+        time.sleep(pause)
+        results.append(result)
+    frames, error = split(results)
+    return [number_in(frame.pixels) for frame in frames], error
+
+
+def in_pieces(path):
+    data = Path(path).read_bytes()
+    return [data[at : at + 4096] for at in range(0, len(data), 4096)]
+
+
+def frame_by_frame(path, first=0, count=200):
+    """A transport stream of 50 fps, as a piece for each frame."""
+    images = [numbered(first + index, 64, 48) for index in range(count)]
+    data = Path(write(path, images, rate=50, options={"bf": "0"})).read_bytes()
+    with av.open(str(path)) as source:
+        starts = [packet.pos for packet in source.demux() if packet.size]
+    return [data[start:end] for start, end in pairwise([0, *starts[1:], len(data)])]
+
+
+@pytest.mark.parametrize("chunked", [True, False])
+@pytest.mark.parametrize(
+    ("name", "container"),
+    [
+        ("a.ts", {}),
+        ("a.h264", {}),
+        ("a.mkv", {}),
+        ("a.mkv", {"live": "1"}),
+        ("a.flv", {"flvflags": "no_duration_filesize"}),
+        ("a.mp4", {"movflags": "faststart"}),
+        ("a.mp4", {"movflags": "frag_keyframe+empty_moov"}),
+    ],
+)
+def test_a_recording_without_a_length_is_read_once_and_whole(tmp_path, name, container, chunked):
+    with closing(WebServer(in_pieces(write(tmp_path / name, 60, container=container)), chunked=chunked)) as server:
+        assert read_slowly(server.url, 0.003) == (list(range(60)), None)
+        assert server.requests == 1
+
+
+def test_a_recording_larger_than_the_buffer_loses_no_frame(tmp_path, monkeypatch):
+    monkeypatch.setattr(download, "MAX_BUFFER_BYTES", 1000)
+    monkeypatch.setattr(download, "MAX_LAG", 0)
+    with closing(WebServer(frame_by_frame(tmp_path / "a.ts"))) as server:
+        assert read_slowly(server.url, 0.02) == (list(range(200)), None)
+        assert server.requests == 1
+
+
+@pytest.mark.parametrize("name", ["a.ts", "a.mkv"])
+def test_a_download_that_breaks_off_is_reported(tmp_path, name):
+    with closing(WebServer(in_pieces(cut(write(tmp_path / name, 90), 24)))) as server:
+        shown, error = read_slowly(server.url, 0)
+    assert shown == list(range(len(shown)))
+    assert len(shown) > 20
+    assert "cut short" in error
+
+
+def test_a_recording_served_as_fast_as_it_plays_is_not_replayed(tmp_path):
+    with closing(WebServer(frame_by_frame(tmp_path / "a.ts"), pause=0.02)) as server:
+        assert read_slowly(server.url, 0.025) == (list(range(200)), None)
+
+
+def test_a_live_stream_from_a_web_server_is_reconnected_and_outruns_a_slow_detector(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(download, "MAX_LAG", 0.5)
+    visits = [frame_by_frame(tmp_path / "a.ts", 0, 220), frame_by_frame(tmp_path / "b.ts", 220, 30)]
+    shown = []
+    with closing(WebServer(*visits, pause=0.02)) as server, closing(read(server.url)) as frames:
+        while not shown or shown[-1] < 220:
+            shown.append(number_in(next(frames).pixels))
+            time.sleep(0.1)
+    assert shown == sorted(set(shown))
+    assert len(shown) < 150
+    assert "dropping frames" in caplog.text
+
+
+def test_urls_that_differ_in_a_hidden_parameter_are_two_sources(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with closing(WebServer(in_pieces(write(tmp_path / "a.ts", 5)))) as server:
+        names = [frame.source for frame in read(server.url + "?id=secret1", server.url + "?id=secret2")]
+    assert [names.count(name) for name in set(names)] == [5, 5]
+    assert "secret" not in str(names)

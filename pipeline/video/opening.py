@@ -1,0 +1,98 @@
+"""Opening a source with FFmpeg: a file never leads elsewhere, nothing waits for ever, and no error quotes a URL."""
+
+import ssl
+import stat
+from pathlib import Path
+
+import av
+from av.container import InputContainer
+
+from pipeline.errors import ImageError
+from pipeline.video.urls import is_live, is_webcam
+
+# Seconds, for streams and webcams.
+OPEN_TIMEOUT = 10.0
+READ_TIMEOUT = 5.0
+
+# FFmpeg goes by content, not by suffix. None of these formats can name another file or an address.
+_FILE_FORMATS = (
+    *("mov", "matroska", "avi", "mpegts", "mpeg", "flv", "asf", "mxf", "ogg", "ivf", "dhav", "dv", "gif"),
+    *("mpegvideo", "h264", "hevc", "m4v", "mjpeg", "mpjpeg", "jpeg_pipe", "yuv4mpegpipe"),
+)
+_NETWORK_PROTOCOLS = "tcp,udp,tls,rtp,srtp,http,https,httpproxy,crypto,rtmp,rtmps,srt"
+
+
+def open_container(source: str) -> InputContainer:
+    """Open a file, a stream or a webcam, or raise ImageError."""
+    try:
+        if is_webcam(source):
+            return _open_webcam(source)
+        if is_live(source):
+            return _open_stream(source)
+        return _open_file(source)
+    except (av.FFmpegError, OSError, ValueError) as error:
+        if is_live(source) or isinstance(error, OSError):
+            message = f"cannot open the video: {describe(error)}"
+        else:
+            message = "not a video, or one whose index is missing, as after an interrupted recording"
+    raise ImageError(message)  # outside the handler, so that FFmpeg's error is not kept as its context
+
+
+def describe(error: Exception) -> str:
+    """The cause of an error. Its own text would quote the URL, password included."""
+    if isinstance(error, av.error.ExitError):
+        return "no answer in time"
+    return getattr(error, "strerror", None) or type(error).__name__
+
+
+def video_stream(container: InputContainer) -> av.VideoStream | None:
+    """The stream that a player would show. The cover of a song is none."""
+    stream = container.streams.best("video")
+    if not isinstance(stream, av.VideoStream) or stream.disposition & av.stream.Disposition.attached_pic:
+        return None
+    return stream
+
+
+def lacks_video(path: str) -> bool:
+    """Whether a file opens and has no video. One that does not open may be a broken video, which has to be reported."""
+    try:
+        with open_container(path) as container:
+            return video_stream(container) is None
+    except ImageError:
+        return False
+
+
+def _open_webcam(source: str) -> InputContainer:
+    device = "/dev/video" + source.removeprefix("/dev/video")
+    return av.open(device, format="v4l2", timeout=(OPEN_TIMEOUT, READ_TIMEOUT))
+
+
+def _open_stream(url: str) -> InputContainer:
+    options = {
+        "protocol_whitelist": _NETWORK_PROTOCOLS,
+        "rtsp_flags": "prefer_tcp",  # UDP loses packets, and so smears frames
+        "analyzeduration": "1000000",
+        "tls_verify": "1",
+    }
+    authorities = ssl.get_default_verify_paths().cafile
+    if authorities:  # PyAV's wheel looks where its build machine has them
+        options["ca_file"] = authorities
+    scheme, rest = url.split("://", 1)
+    return av.open(
+        f"{scheme.lower()}://{rest}",
+        container_options=options,
+        timeout=(OPEN_TIMEOUT, READ_TIMEOUT),
+        metadata_errors="replace",
+    )
+
+
+def _open_file(path: str) -> InputContainer:
+    if not stat.S_ISREG(Path(path).stat().st_mode):  # FFmpeg would wait for ever on a pipe
+        raise ImageError("not a regular file, but a pipe, a device or a folder. Save the video as a file")
+    options = {"protocol_whitelist": "file", "format_whitelist": ",".join(_FILE_FORMATS)}
+    container = av.open(f"file:{path}", container_options=options, metadata_errors="replace")
+    if container.format.name != "mpjpeg":
+        return container
+    # A camera's multipart answer, saved. Its own demuxer fails at a closing boundary; this one skips them all.
+    container.close()
+    return av.open(f"file:{path}", format="mjpeg", container_options=options)
