@@ -1,54 +1,65 @@
 """Pieces of the video benchmark: a long clip from a short one, and the speed of NVDEC with nothing around it."""
 
+import math
 import time
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import av
 
-from pipeline.gpu.cuda import Gpu
+from pipeline.backends.tensorrt.engine import open_gpu
 from pipeline.video.container import Video
-from pipeline.video.nvdec import Bitstream, Decoder
 
 
-def loop(clip: Path, times: int, out: Path) -> Path:
-    """Write the clip's video `times` times over, without encoding it again."""
+def loop(clip: Path, times: int, out: Path) -> int:
+    """Write the clip's video `times` times over, without encoding it again. Returns the number of frames."""
+    frames = 0
+    offset = 0
     with av.open(str(out), "w") as output:
-        stream, offset = None, 0
+        with av.open(str(clip)) as source:
+            stream = output.add_stream_from_template(source.streams.video[0])
         for _ in range(times):
+            length = 0
             with av.open(str(clip)) as source:
-                stream = stream or output.add_stream_from_template(source.streams.video[0])
-                length = 0
                 for packet in source.demux(video=0):
-                    if packet.pts is not None and packet.dts is not None:
-                        length += packet.duration or 0
-                        packet.pts, packet.dts, packet.stream = packet.pts + offset, packet.dts + offset, stream
-                        output.mux(packet)
+                    if packet.pts is None or packet.dts is None:
+                        continue
+                    length += packet.duration or 0
+                    packet.pts += offset
+                    packet.dts += offset
+                    packet.stream = stream
+                    output.mux(packet)
+                    frames += 1
             offset += length
-    return out
+    return frames
 
 
-def decoder_alone(paths: Sequence[Path | str], ordinal: int = 0) -> float:
-    """Frames per second over all files, a thread for each. Packets are read beforehand, and frames are not used."""
-    gpu = Gpu(ordinal)
+def loops_in_an_hour(clip: Path) -> int:
+    with av.open(str(clip)) as container:
+        if not container.duration:
+            raise RuntimeError(f"{clip} does not say how long it is")
+        return math.ceil(3600 * av.time_base / container.duration)
 
-    def load(path: Path | str) -> tuple[str, list[av.Packet]]:
-        with Video(str(path)) as video:
-            bitstream = Bitstream(video)
-            return bitstream.codec, list(bitstream)
 
-    def decode(codec: str, packets: list[av.Packet]) -> int:
+def nvdec_alone(clip: Path, copies: int) -> float:
+    """Frames per second over `copies` of a clip, a thread for each. Packets are read beforehand; frames go unused."""
+    from pipeline.video.nvdec import Bitstream, Decoder
+
+    gpu = open_gpu(0)
+    with Video(str(clip)) as video:
+        bitstream = Bitstream(video)
+        all_packets = list(bitstream)
+
+    def decode(packets: list[av.Packet]) -> int:
         with gpu.current():
-            decoder = Decoder(gpu, codec)
-            frames = sum(len(decoder(packet, packet.pts or 0)) for packet in packets) + len(decoder(None))
+            decoder = Decoder(gpu, bitstream.codec)
+            frames = sum(len(decoder(packet, packet.pts or 0)) for packet in packets)
+            frames += len(decoder(None))
             decoder.close()
         return frames
 
-    loaded = {path: load(path) for path in set(paths)}
-    codec, packets = loaded[paths[0]]
-    decode(codec, packets[:8])  # loads NVIDIA's libraries
-    with ThreadPoolExecutor(len(paths)) as threads:
+    decode(all_packets[:8])  # loads NVIDIA's libraries
+    with ThreadPoolExecutor(copies) as threads:
         start = time.perf_counter()
-        frames = sum(threads.map(lambda path: decode(*loaded[path]), paths))
-        return frames / (time.perf_counter() - start)
+        total = sum(threads.map(decode, [all_packets] * copies))
+        return total / (time.perf_counter() - start)

@@ -1,0 +1,101 @@
+"""Making the peers' models from Ultralytics' own export. Each file is written beside the one it is made from.
+
+    python -m scripts.benchmarks.peer_models export CHECKPOINT.KIND.pt
+    python -m scripts.benchmarks.peer_models build CHECKPOINT.KIND.onnx OPT_LEVEL
+"""
+
+import ast
+import json
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from pipeline.build.builder import Settings, prepare
+from pipeline.export.simplify import simplify
+from pipeline.files import write_atomic
+from pipeline.gpu import trt
+from pipeline.graph.ops import Ops, to_graph, to_model
+from pipeline.spec import DETECTIONS
+from scripts.benchmarks.models import PEER_BATCH, PEER_THRESHOLDS, ModelName
+
+_DETECTION_TYPES = (np.int32, np.float32, np.float32, np.int32)
+_LITERAL_METADATA = ("stride", "batch", "imgsz", "names", "channels", "args", "kpt_shape")
+
+
+def export(checkpoint: Path) -> None:
+    from ultralytics import YOLO
+
+    kind = ModelName.parse(checkpoint.stem).kind
+    path = YOLO(checkpoint).export(format="onnx", batch=PEER_BATCH[kind], opset=17, simplify=False, device="cpu")
+    exported = onnx.load(path)
+    model = simplify(exported)
+    if kind == "plain":
+        model = _with_nms_plugin(model)
+    onnx.helper.set_model_props(model, _metadata(exported))
+    onnx.save(model, path)
+
+
+def _metadata(model: onnx.ModelProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in model.metadata_props}
+
+
+def _with_nms_plugin(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Append EfficientNMS_TRT to an output of [batch, 4 + classes, anchors]."""
+    graph = to_graph(model)
+    ops = Ops(graph)
+    predictions = graph.outputs[0]
+    rows = ops("Transpose", predictions, perm=[0, 2, 1])
+    boxes = ops.slice(rows, 0, 4)
+    scores = ops.slice(rows, 4, predictions.shape[1])
+    graph.outputs = ops(
+        "EfficientNMS_TRT",
+        boxes,
+        scores,
+        outputs=len(DETECTIONS),
+        score_threshold=PEER_THRESHOLDS.conf,
+        iou_threshold=PEER_THRESHOLDS.iou,
+        max_output_boxes=PEER_THRESHOLDS.max_det,
+        plugin_version="1",
+        background_class=-1,
+        score_activation=0,
+        box_coding=1,  # centre and size
+    )
+    for output, name, dtype in zip(graph.outputs, DETECTIONS, _DETECTION_TYPES, strict=True):
+        output.name = name
+        output.dtype = np.dtype(dtype)
+    return to_model(graph)
+
+
+def build(path: Path, opt_level: int) -> None:
+    """Build as their exporter does: on TensorRT 8, in FP16 wherever the builder likes."""
+    model = onnx.load(path)
+    if trt.strongly_typed():
+        prepared = prepare(model, None, {}, Settings("fp16", opt_level))
+    else:
+        prepared = prepare(model, None, {}, Settings("fp32", opt_level))  # pins no layer's precision
+        prepared.config.set_flag(trt.api().BuilderFlag.FP16)
+        prepared.config.set_flag(trt.api().BuilderFlag.TF32)
+    plan = prepared.builder.build_serialized_network(prepared.parsed.network, prepared.config)
+    if plan is None:
+        raise RuntimeError(trt.complaint())
+    header = b"" if ModelName.parse(path.stem).kind == "plain" else _ultralytics_header(model)
+    write_atomic(path.with_suffix(".engine"), header + bytes(plan))
+
+
+def _ultralytics_header(model: onnx.ModelProto) -> bytes:
+    """What precedes the plan in their engine files: a length, and the metadata as JSON."""
+    metadata = _metadata(model)
+    fields = {key: ast.literal_eval(metadata[key]) for key in _LITERAL_METADATA if key in metadata}
+    text = json.dumps({"task": metadata["task"], **fields}).encode()
+    return len(text).to_bytes(4, "little") + text
+
+
+if __name__ == "__main__":
+    os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false")
+    if sys.argv[1] == "export":
+        export(Path(sys.argv[2]))
+    else:
+        build(Path(sys.argv[2]), int(sys.argv[3]))
