@@ -1,7 +1,7 @@
 """Making the peers' models from Ultralytics' own export. Each file is written beside the one it is made from.
 
-    python -m scripts.benchmarks.peer_models export CHECKPOINT.KIND.pt
-    python -m scripts.benchmarks.peer_models build CHECKPOINT.KIND.onnx OPT_LEVEL
+python -m scripts.benchmarks.peer_models export CHECKPOINT.KIND.pt
+python -m scripts.benchmarks.peer_models build CHECKPOINT.KIND.onnx OPT_LEVEL
 """
 
 import ast

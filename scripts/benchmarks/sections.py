@@ -43,7 +43,7 @@ class Sections:
         model = self.models.engine(_DEFAULT_MODEL)
         detect = our_side.run_detect(model, self.folders.get("coco", LONG_FOLDER_FILES), self._records)
         with warm_detector(model) as detector, our_side.decoder_alone(model, self._coco, self.seconds / 2) as decoder:
-            contestants = {
+            contestants: dict[str, Turn] = {
                 "stream": self._stream_turn(detector, files(self._coco)),
                 "engine_alone": our_side.engine_alone(model, self._coco, self.seconds / 2),
                 "decoder_alone": decoder,
@@ -79,7 +79,7 @@ class Sections:
             agreement = self._agreement(detector, theirs[0], plain)
             by_engine = {engine: self._ultralytics(engine, self._coco, self.seconds) for engine in theirs}
             their_best = max(theirs, key=lambda engine: by_engine[engine])
-            contestants = {
+            contestants: dict[str, Turn] = {
                 "cli": partial(self._detect_to_file, model, self._coco),
                 "api": self._stream_turn(detector, files(self._coco)),
                 "ultralytics": partial(self._ultralytics, their_best, self._coco, 2 * self.seconds),
@@ -122,7 +122,7 @@ class Sections:
         """One array in, boxes on the host."""
         names = [_DEFAULT_MODEL, "yolov8n.runtime", "yolov8n.single", "yolov8n.peer1"]
         default_engine, runtime_engine, single_engine, theirs = self.models.engines(*names)
-        times = defaultdict(list)
+        times: dict[str, list[float]] = defaultdict(list)
         with (
             Detector(default_engine) as default,
             Detector(runtime_engine) as runtime,
@@ -142,7 +142,7 @@ class Sections:
         model, theirs = self.models.engines(_DEFAULT_MODEL, "yolov8n.peer1")
         photo = files(self._coco)[0]
         detect = partial(time_start_up, "-m", "pipeline", "detect", photo, "--model", model)
-        contestants = {
+        contestants: dict[str, Turn] = {
             "help": partial(time_start_up, "-m", "pipeline", "--help"),
             "ours": detect,
             "ours with --decoder cpu": partial(detect, "--decoder", "cpu"),
@@ -156,7 +156,7 @@ class Sections:
         paths = files(self._coco)
         with Detector(self.models.onnx(_DEFAULT_MODEL)) as detector:
             list(detector.stream(paths[:32]))
-            contestants = {
+            contestants: dict[str, Turn] = {
                 "api": self._stream_turn(detector, paths, 2 * self.seconds),
                 "ultralytics": partial(self._ultralytics, theirs, self._coco, 2 * self.seconds),
             }
@@ -198,7 +198,7 @@ class Sections:
         for checkpoint in ("yolov8n-seg", "yolo11n-pose"):
             model, theirs = self.models.engines(f"{checkpoint}.fp16", f"{checkpoint}.peer")
             with warm_detector(model) as detector:
-                contestants = {
+                contestants: dict[str, Turn] = {
                     "ours": self._stream_turn(detector, files(self._coco)),
                     "ultralytics": partial(self._ultralytics, theirs, self._coco, 2 * self.seconds),
                 }
@@ -229,7 +229,7 @@ class Sections:
         model, theirs = self.models.engines(_DEFAULT_MODEL, "yolov8n.peer")
         with warm_detector(model) as detector:
             list(islice(detector.stream([clip]), 64))
-            contestants = {
+            contestants: dict[str, Turn] = {
                 "one": self._stream_turn(detector, [clip]),
                 "one_decoder_alone": partial(nvdec_alone, clip, copies=1),
                 "one_ultralytics": partial(self._ultralytics, theirs, clip, self.seconds),
