@@ -1,6 +1,5 @@
 """Building and editing graphs, on top of onnx-graphsurgeon."""
 
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,6 @@ import onnx_graphsurgeon as gs
 OPSET = 17  # the newest that TensorRT 8.6 reads
 IR_VERSION = 9
 STANDARD_DOMAINS = ("", "ai.onnx")
-CONVOLUTIONS = {"Conv", "ConvTranspose"}
-QUANTIZING = {"QuantizeLinear", "DequantizeLinear"}
 
 Graph = Any
 Node = Any
@@ -118,47 +115,3 @@ def replace(old: Tensor, new: Tensor) -> None:
     """Make every node that reads `old` read `new`."""
     for node in list(old.outputs):
         node.inputs = [new if tensor is old else tensor for tensor in node.inputs]
-
-
-def geometry(conv: Node) -> tuple[list[int], list[int], list[int], list[int]]:
-    """A 2D convolution's kernel, strides, pads and dilations."""
-    defaults = {"strides": [1, 1], "pads": [0, 0, 0, 0], "dilations": [1, 1]}
-    strides, pads, dilations = (list(conv.attrs.get(name, value)) for name, value in defaults.items())
-    return list(conv.inputs[1].shape[2:]), strides, pads, dilations
-
-
-def activated_convolution(tensor: Tensor) -> Node | None:
-    """The convolution that gives `tensor`, directly or through SiLU or a one-node activation."""
-    node = producer(tensor)
-    if node and node.op in ("Relu", "LeakyRelu", "HardSwish"):
-        return producer(node.inputs[0], "Conv")
-    if node and node.op == "Mul":
-        for value, gate in (node.inputs, node.inputs[::-1]):
-            if (sigmoid := producer(gate, "Sigmoid")) and sigmoid.inputs[0] is value:
-                return producer(value, "Conv")
-    return producer(tensor, "Conv")
-
-
-def between_convolutions(graph: Graph) -> Callable[[str], str]:
-    """The convolutions cut a graph into regions. A function that names the region of each float tensor."""
-
-    def floats(tensors: Iterable[Tensor]) -> list[str]:
-        variables = (tensor for tensor in tensors if isinstance(tensor, gs.Variable) and tensor.name)
-        return [tensor.name for tensor in variables if tensor.dtype is None or tensor.dtype == np.float32]
-
-    return components(floats((*node.inputs, *node.outputs)) for node in graph.nodes if node.op not in CONVOLUTIONS)
-
-
-def components(links: Iterable[list[str]]) -> Callable[[str], str]:
-    """A function that gives the same name for all names that are linked, directly or not."""
-    parent: dict[str, str] = {}
-
-    def root(name: str) -> str:
-        while (above := parent.get(name, name)) != name:
-            name = above
-        return name
-
-    for names in links:
-        for name in names[1:]:
-            parent[root(name)] = root(names[0])
-    return root

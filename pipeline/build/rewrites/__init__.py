@@ -54,9 +54,6 @@ def for_many_candidates(model: onnx.ModelProto) -> onnx.ModelProto:
     return _apply(model, rank_in_two_passes)
 
 
-for_runtime_tail = for_many_candidates
-
-
 def _apply(model: onnx.ModelProto, *rewrites: Callable[[Graph], None]) -> onnx.ModelProto:
     """Run each rewrite on a graph that is sorted and has its shapes freshly inferred."""
     for rewrite in rewrites:
