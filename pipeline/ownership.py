@@ -226,6 +226,11 @@ def _parse(data: bytes) -> dict[str, Entry]:
             name, size, digest, origins = json.loads(line)
             if size == _GONE:
                 entries.pop(name, None)
-            elif isinstance(name, str):
-                entries[name] = Entry(name, size, digest, tuple(origins))
+            elif isinstance(name, str) and _stays_inside(name):
+                entries[name] = Entry(name, size, digest, tuple(map(str, origins)))
     return entries
+
+
+def _stays_inside(name: str) -> bool:
+    """A manifest may come with a downloaded dataset, and has no say over files outside its folder."""
+    return not name.startswith("/") and "/../" not in f"/{name}/"

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pipeline.errors import PipelineError
-from pipeline.ownership import MANIFEST, check_replaceable, record_written, written
+from pipeline.ownership import MANIFEST, Entry, ManifestWriter, check_replaceable, record_written, written
 
 
 def ours(path, text="ours"):
@@ -101,3 +101,9 @@ def test_writers_at_once_lose_nothing_and_the_manifest_stays_small(tmp_path):
         check_replaceable(tmp_path / str(number), overwrite=False)
     ours(tmp_path / "0")
     assert (tmp_path / MANIFEST).read_bytes().count(b"\n") < 32
+
+
+def test_a_manifest_has_no_say_outside_its_folder(tmp_path):
+    with ManifestWriter(tmp_path) as manifest:
+        manifest.add(map(Entry, ["../a.txt", "/a.txt", "b/../../a.txt", "..a/b..txt"]))
+    assert written(tmp_path) == {"..a/b..txt"}
