@@ -34,7 +34,7 @@ class JobPlan:
         # The objects in a store are listed only on the cluster, and keep their URIs as names.
         self.names = InputNames(options.sources, [] if self.stores else self.paths)
         self._check_inputs()
-        self.model = model_for("detect", options.model, options.device)
+        self.model = model_for("detect", options.model, options.device, inputs=options.sources)
         self._check_out()
 
     def check_anything_to_read(self) -> None:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from pipeline import PipelineError
 from pipeline.job import JobObserver
 from pipeline.sources import find
 from tests.job.support import files, records
-from tests.support import SCENES
+from tests.support import DEMO, SCENES
 
 
 def test_a_job_prints_nothing_and_says_what_it_did(detect, capfd):
@@ -67,3 +68,13 @@ def test_a_file_with_several_pictures_is_labelled_drawn_and_resumed_as_a_video(d
     assert sorted(files("labels")) == ["classes.txt", "errors.jsonl", *(f"{name}/00000{n}.txt" for n in range(3))]
     assert list(files("drawn")) == [f"{name}.mp4"]
     assert detect(name, resume=True, **options).frames == 0
+
+
+def test_the_demo_model_is_taken_for_the_samples_only(detect, exported):
+    Path("weights").mkdir()
+    shutil.copy(DEMO, "weights")
+    shutil.copy(exported(DEMO), "weights/demo.onnx")
+    shutil.copytree("in", "samples/images")
+    assert detect("samples/images", model=None, device="cpu").images == 3
+    with pytest.raises(PipelineError, match="demo"):
+        detect("in", model=None, device="cpu")
