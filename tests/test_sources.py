@@ -1,11 +1,12 @@
 import errno
 import os
 
+import cv2
 import pytest
 
 from pipeline import Failure
 from pipeline.sources import find
-from tests.images.forms import write_all
+from tests.images.forms import saved, scene, write_all
 
 NAMES = ("b.jpg", "a.PNG", "a[1].jpg", "a1.jpg", "clip.mp4", "notes.txt", "._b.jpg", ".git/c.jpg", "s [2]/deep/c.jpg")
 VISIBLE = ["in/a.PNG", "in/a1.jpg", "in/a[1].jpg", "in/b.jpg", "in/clip.mp4", "in/s [2]/deep/c.jpg"]
@@ -83,3 +84,15 @@ def test_an_unreadable_folder_is_a_failure(source, monkeypatch):
         patch.setattr(os, "scandir", scandir)
         last = find([source]).inputs[-1]
     assert last.source == "in/s [2]/deep" and "Permission denied" in last.error
+
+
+def test_files_without_a_known_suffix_are_told_by_their_content(tmp_path):
+    pytest.importorskip("av")
+    video = cv2.VideoWriter(str(tmp_path / "clip.avi"), cv2.VideoWriter.fourcc(*"MJPG"), 10, (128, 96))
+    video.write(scene())
+    video.release()
+    files = {"photo": saved(scene(), "JPEG"), "camera.001": (tmp_path / "clip.avi").read_bytes(), "readme": b"text"}
+    write_all(tmp_path / "odd", files)
+    os.mkfifo("odd/pipe")
+    assert find(["odd"]).inputs == ["odd/camera.001", "odd/photo"]
+    assert find(["odd"], videos=False).inputs == ["odd/photo"]
