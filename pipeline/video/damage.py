@@ -125,9 +125,11 @@ class PacketCheck:
             self._group.append(_KeptPacket(data, is_leading))
 
     def _end_group(self) -> None:
-        if self._group_is_suspect and not self.damaged and self._checked_groups < MAX_CHECKED_GROUPS:
+        # Transport streams of other codecs never go to NVDEC, so the CPU decodes all their frames anyway.
+        needs_check = self._group_is_suspect and self._units is not None and not self.damaged
+        if needs_check and self._checked_groups < MAX_CHECKED_GROUPS:
             self._checked_groups += 1
-            # Only H.264's decoder marks the frames that it has patched, so the others are told to fail.
+            # Only H.264's decoder marks the frames that it has patched, so HEVC's is told to fail.
             decoder = self._new_decoder(strict=self._decoder_name != "h264")
             packets = [kept.data for kept in self._group if not kept.is_leading]
             self.damaged = not all(_decodes_cleanly(decoder, data) for data in [*packets, None])

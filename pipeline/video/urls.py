@@ -99,7 +99,7 @@ def _hide_secrets(scheme: str, address: str) -> str:
         return host + _hide_stream_key(path + query + fragment)
     if is_live(scheme):  # the path of an object store names files, and holds no secret
         path = _PASSWORD_IN_PATH.sub(rf"\1={HIDDEN}", path)
-        path = re.sub(r"(?<=;)[^/;&]+|[^/;&]*=[^/;&]*", _hide_parameter, path)
+        path = re.sub(r"(?<=;)[^/;&]+|(?<=[/&])[^/;&]*=[^/;&]*", _hide_parameter, path)
         path = re.sub(r"[^/;&]+", _hide_token, path)
     return host + path + re.sub(r"[^?&]+", _hide_parameter, query)
 

@@ -105,6 +105,7 @@ def test_a_zeroed_sector_anywhere_in_other_containers_is_reported(tmp_path, deco
         ("a.ts", {"options": {"g": "12", "x264-params": "open-gop=1:b-adapt=0:bframes=3:keyint=10"}}),
         ("a.ts", {"options": {"b": "2M", "maxrate": "2M", "bufsize": "1M", "x264-params": "nal-hrd=cbr"}}),
         ("a.ts", {"container": {"muxrate": "2000000"}}),
+        ("a.ts", {"codec": "mpeg4", "options": {"bf": "2"}}),
         ("a.m2ts", {}),
         ("a.mkv", {}),
         ("a.mkv", {"container": {"live": "1"}}),
