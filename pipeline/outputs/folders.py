@@ -36,7 +36,7 @@ class InputNames:
         files = {}
         for path in self.paths:
             if is_live(path):
-                name = public_name(path)
+                name = source_of(path)
                 streams[name] = re.sub(r"[^\w-]+", "_", name).strip("_")
             else:
                 files[path] = os.path.normpath(os.path.join(working_folder, path)).lstrip(os.sep)
@@ -44,6 +44,11 @@ class InputNames:
         folders.update(os.path.dirname(path) for path in files.values())
         root = os.path.commonpath(list(folders)) if folders else ""
         return {source: path[len(root) :].lstrip(os.sep) for source, path in files.items()} | streams
+
+
+def source_of(path: str) -> str:
+    """The source that an input's results carry."""
+    return public_name(path) if is_live(path) else path
 
 
 def drawing_names(relative: dict[str, str]) -> dict[str, str]:

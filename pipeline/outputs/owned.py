@@ -16,10 +16,10 @@ from pathlib import Path
 
 from pipeline.errors import PipelineError, option
 from pipeline.files import identity, sha256
-from pipeline.outputs.folders import InputNames
+from pipeline.outputs.folders import InputNames, source_of
 from pipeline.ownership import Entry, ManifestWriter, read_manifest, refusal
 from pipeline.results import Detections, Result
-from pipeline.video import is_live, is_video, public_name
+from pipeline.video import is_live, is_video
 
 
 class OutputFolder:
@@ -111,7 +111,7 @@ class LabelFolder(OutputFolder):
         for entry in self._entries.values():
             if entry.origins and entry.name.endswith(".txt"):
                 by_origin[entry.origins[0]].append(entry)
-        for source in map(public_name, inputs):
+        for source in map(source_of, inputs):
             name = names[source]
             labels = self._frame_labels(name) if is_video(source) else [name]
             listed = self._entries.get(name)
@@ -208,7 +208,7 @@ class DrawingFolder(OutputFolder):
 
     def check_drawings(self, names: dict[str, str], inputs: Iterable[str]) -> None:
         """Refuse the job if the drawing of one of `inputs` would replace a file that has to stay."""
-        self._pending = {source: names[source] for source in map(public_name, inputs)}
+        self._pending = {source: names[source] for source in map(source_of, inputs)}
         if not self.path.exists():
             return
         for source, name in self._pending.items():
