@@ -113,6 +113,7 @@ def _end_to_end_rate(detector: Detector, paths: list[str], records: IO[bytes], s
         for result in detector.stream(inputs):
             records.write(json_line(record(result)))
             count += 1
-            elapsed = time.perf_counter() - start
-            if elapsed > seconds:
-                return count / elapsed
+            if count % detector.batch == 0:  # a batch's results all arrive together
+                elapsed = time.perf_counter() - start
+                if elapsed > seconds:
+                    return count / elapsed

@@ -40,7 +40,8 @@ def run(args: argparse.Namespace) -> int:
         seconds=args.seconds,
         layers=args.layers,
     )
-    report = run_benchmark(model_for("detect", args.model, args.device), options)
+    model = model_for("bench", args.model, args.device, inputs=[args.source] if args.source else [])
+    report = run_benchmark(model, options)
     if args.json:
         print(json.dumps(report.to_json()))
     else:

@@ -89,6 +89,7 @@ def test_the_stages_are_timed_on_whole_batches_of_usable_images(exported, tmp_pa
     monkeypatch.setattr(stages, "time", type("Clock", (), {"perf_counter": ticks.__next__}))
     report = run_benchmark(exported(DEMO), BenchOptions(source=tmp_path, batch=2, seconds=0.01))
     assert report.stages.stage_ms_per_image == dict.fromkeys(stages.STAGES, 500)  # a tick for a batch of two
+    assert report.stages.end_to_end_images_per_second == 2
     assert report.alone.shapes == {"images": (2, 3, 256, 256)}
 
 
@@ -112,6 +113,18 @@ def test_what_cannot_be_measured_is_refused(exported, tmp_path, monkeypatch, cap
     Path("broken.jpg").write_bytes(b"no image")
     assert main(["bench", "--model", str(model), *words]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_the_demo_is_not_taken_for_a_users_own_images(exported, tmp_path, monkeypatch, capsys):
+    model = exported(DEMO)
+    monkeypatch.chdir(tmp_path)
+    for folder, file in (("weights", model), ("images", SCENES[0])):
+        Path(folder).mkdir()
+        shutil.copy(file, folder)
+    assert main(["bench", "--seconds", "0.01"]) == 0
+    capsys.readouterr()
+    assert main(["bench", "--seconds", "0.01", "images"]) == 2
+    assert "demo" in capsys.readouterr().err
 
 
 def test_python_callers_are_told_of_options_and_not_of_flags():
