@@ -12,7 +12,6 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -24,7 +23,7 @@ from scripts.benchmarks.sections import Section, Sections
 SECTIONS = [name for name, member in vars(Sections).items() if callable(member) and not name.startswith("_")]
 
 
-def parse(words: Sequence[str] | None) -> argparse.Namespace:
+def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)} (default: all)")
@@ -37,15 +36,15 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
     add("--opt-level", type=int, default=3, help="of all engines (default: %(default)s)")
     add("--rounds", type=int, default=3, help="turns for each contestant (default: %(default)s)")
     add("--seconds", type=float, default=1, help="the unit of time for one turn (default: %(default)s)")
-    args = parser.parse_args(words)
+    args = parser.parse_args()
     for name in args.sections:
         if name not in SECTIONS:
             parser.error(f"there is no section {name}")
     return args
 
 
-def main(words: Sequence[str] | None = None) -> int:
-    args = parse(words)
+def main() -> int:
+    args = _parse()
     os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
     work = args.work.resolve()
     models = Models(args.weights, args.calib, work / f"level{args.opt_level}", args.opt_level)

@@ -1,10 +1,12 @@
 """scripts/benchmark.py: its plumbing, and the sections that need no peer. No figure is held against a speed."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -21,18 +23,28 @@ SAMPLES = SCENES[0].parent
 
 
 @pytest.fixture
-def run_section(tmp_path, monkeypatch, capsys):
-    """run_section("callers"): the figures of one section, from small folders and short turns."""
+def run_script(tmp_path, monkeypatch, capsys):
+    """run_script("callers"): the exit status and what was printed, from small folders and short turns."""
     monkeypatch.setattr(sections, "FOLDER_FILES", 64)
     monkeypatch.setattr(sections, "LONG_FOLDER_FILES", 100)
     monkeypatch.setattr(our_side, "FILL", 2)
-    monkeypatch.setattr(benchmark.os, "environ", dict(benchmark.os.environ))
+
+    def run(*names):
+        words = [*names, "--photos", SAMPLES, "--work", tmp_path, "--rounds", 1, "--seconds", 0.05]
+        monkeypatch.setattr(sys, "argv", ["benchmark", *map(str, words)])
+        capsys.readouterr()
+        with patch.dict(os.environ):
+            return benchmark.main(), capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def run_section(run_script):
+    """run_section("callers"): the figures of one section."""
 
     def run(name):
-        capsys.readouterr()
-        words = [name, "--photos", SAMPLES, "--work", tmp_path, "--rounds", 1, "--seconds", 0.05]
-        status = benchmark.main(list(map(str, words)))
-        printed = capsys.readouterr()
+        status, printed = run_script(name)
         assert status == 0, printed.err
         return json.loads(printed.out)[name]
 
@@ -71,12 +83,11 @@ def test_the_process_that_times_our_side_loads_no_torch():
     assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 0
 
 
-def test_a_failed_section_costs_no_other_and_names_what_it_lacks(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(benchmark.os, "environ", dict(benchmark.os.environ))
-    assert benchmark.main(["ours", "accuracy", "--photos", str(SAMPLES), "--work", str(tmp_path)]) == 1
-    errors = capsys.readouterr().err
-    assert f"yolov8n.fp16 is not in {tmp_path / 'level3'}, and making it needs --weights" in errors
-    assert "needs --labels" in errors
+def test_a_failed_section_costs_no_other_and_names_what_it_lacks(run_script, tmp_path):
+    status, printed = run_script("ours", "accuracy")
+    assert status == 1
+    assert f"yolov8n.fp16 is not in {tmp_path / 'level3'}, and making it needs --weights" in printed.err
+    assert "needs --labels" in printed.err
 
 
 def test_a_folder_repeats_the_photos_through_hard_links(tmp_path):
