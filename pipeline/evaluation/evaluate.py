@@ -13,9 +13,10 @@ from pipeline.evaluation import limits
 from pipeline.evaluation.categories import choose_categories, match_classes, with_model_names
 from pipeline.evaluation.coco import read_coco
 from pipeline.evaluation.dataset import Dataset, Sample
+from pipeline.evaluation.metrics import Kind
 from pipeline.evaluation.orientation import align_with_labels
 from pipeline.evaluation.predictions import Prediction, write_results
-from pipeline.evaluation.score import Kind, Score, score
+from pipeline.evaluation.score import Score, score
 from pipeline.evaluation.yolo import read_yolo
 from pipeline.evaluation.yolo_settings import is_settings_file
 from pipeline.models.files import is_engine

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from pipeline import sources
-from pipeline.errors import PipelineError, option
+from pipeline.errors import PipelineError
 from pipeline.evaluation.dataset import Dataset, Sample
 from pipeline.evaluation.yolo_labels import read_labels
 from pipeline.evaluation.yolo_settings import as_path, is_image_list, read_settings, without_data_prefix
@@ -54,10 +54,8 @@ def _listed_images(image_list: Path, home: Path) -> list[Path]:
         candidates = [folder / entry, home / entry, folder / without_data_prefix(entry), folder.parent / entry, entry]
         files.append(next((file for file in candidates if file.is_file()), candidates[0]))
     if files and not any(file.is_file() for file in files):
-        raise PipelineError(
-            f"none of the images that {image_list} lists exists, such as {entries[0]}. "
-            f"Put them there, or name their folder with {option('images')}."
-        )
+        expected = folder / without_data_prefix(entries[0])
+        raise PipelineError(f"none of the images that {image_list} lists exists. Put them in place, as in {expected}.")
     return files
 
 

@@ -138,7 +138,7 @@ def test_a_folder_that_is_really_called_data_wins(tmp_path):
 
 def test_an_export_without_its_images_is_explained(tmp_path):
     write(tmp_path, {"val.txt": "data/images/val/b.jpg"})
-    with pytest.raises(PipelineError, match=r"none of the images .* such as data/images/val/b.jpg"):
+    with pytest.raises(PipelineError, match=f"none of the images .* {re.escape(str(tmp_path))}/images/val/b.jpg"):
         yolo(tmp_path, "val: val.txt\n" + NAMES)
 
 

@@ -117,6 +117,22 @@ def test_yolov8n_reaches_the_reference_whatever_is_baked_in(exported, run, tmp_p
     assert_pycocotools_agrees(got, dataset, out)
 
 
+@pytest.mark.parametrize(
+    ("weights", "kind", "iou_type"),
+    [("yolov8n-seg.pt", "masks", "segm"), ("yolo11n-pose.pt", "keypoints", "keypoints")],
+)
+def test_pycocotools_agrees_on_coco_s_own_masks_and_keypoints(exported, run, tmp_path, weights, kind, iou_type):
+    content = json.loads(data("coco-val", f"{kind}.json").read_text())
+    content["images"] = content["images"][:16]
+    ids = {image["id"] for image in content["images"]}
+    content["annotations"] = [label for label in content["annotations"] if label["image_id"] in ids]
+    dataset, out = save(tmp_path / "a.json", content), tmp_path / "results.json"
+    words = ("--data", dataset, "--images", data("coco-val", "images"), "--out", out, "--json")
+    got = run("--model", exported(weights, "--imgsz", 256), *words)[kind]
+    assert got["map50"] > 0.2
+    assert_pycocotools_agrees(got, dataset, out, iou_type)
+
+
 def test_pycocotools_gives_the_same_figures_for_the_results_file(demo, run, tmp_path):
     dataset, out = coco_dataset(tmp_path, 8), tmp_path / "results.json"
     got = run("--model", demo, "--data", dataset, "--out", out, "--json")

@@ -56,6 +56,13 @@ def random_predictions(seed, kind):
         if image == 1:
             labels.append(label(90, boxes[0]))
             labels[0].keypoints = [0.0] * 51
+        if image == 4:  # labels that tie, and masks as plain and as compressed run lengths
+            labels.append(label(labels[0].category, boxes[0]))
+            labels[1].mask = {"size": [SIDE, SIDE], "counts": [SIDE * 20, SIDE * 100, SIDE * (SIDE - 120)]}
+            (compressed,) = coco_masks.frPyObjects(labels[2].mask, SIDE, SIDE)
+            labels[2].mask = {"size": [SIDE, SIDE], "counts": compressed["counts"].decode()}
+        for one in labels[1::2]:
+            one.keypoints[2::3] = (2.0 * (rng.random(17) < rng.choice([0, 0.6]))).tolist()
         strays = [0, 4, 0, 5, 330, 9, 2][image]
         near = np.repeat(boxes, 2, axis=0)
         near += rng.normal(0, 0.05, near.shape) * near[:, [2, 3, 2, 3]]
@@ -100,7 +107,7 @@ def pycocotools_on(predictions, kind):
     return reference, rows
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(10))
 @pytest.mark.parametrize("kind", FIELDS)
 def test_figures_and_matches_are_those_of_pycocotools(kind, seed):
     predictions = random_predictions(seed, kind)
@@ -177,4 +184,17 @@ def test_memory_does_not_grow_with_images_times_classes():
         finally:
             tracemalloc.stop()
 
-    assert peak(400) < 6 * peak(100)  # a table of both would be 16 times as large
+    assert peak(200) < 6 * peak(50)  # a table of both would be 16 times as large
+
+
+def test_the_overlaps_of_crowded_images_are_not_kept():
+    boxes = np.array([[16.0 * (index % 16), 16.0 * (index // 16), 14, 14] for index in range(256)])
+    found = detections(boxes + 7, np.ones(256), np.zeros(256, int), "boxes")
+    predictions = [Prediction(Sample(Path(), 0, [label(0, box) for box in boxes]), found, {0: 0})] * 20
+    tracemalloc.start()
+    try:
+        scored(predictions, "boxes")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 20 * 256 * 256 * 8 / 3
