@@ -382,6 +382,15 @@ def test_a_place_that_takes_no_results_is_refused_before_the_run(demo, run, tmp_
     assert "file is a file" in run(*words, status=2)
 
 
+def test_the_demo_model_is_the_default_for_the_samples_only(demo, run, tmp_path, monkeypatch):
+    (tmp_path / "weights").mkdir()
+    shutil.copy(demo, tmp_path / "weights")
+    shutil.copytree(ROOT / "samples", tmp_path / "samples")
+    monkeypatch.chdir(tmp_path)
+    assert run("--data", "samples/data.yaml", "--json")["images"] == len(SCENES)
+    assert "demo" in run("--data", yolo_dataset(tmp_path / "mine", 1), status=2)
+
+
 def test_classes_are_listed_as_for_detect_and_file_names_stay_text(demo, run, tmp_path):
     dataset = yolo_dataset(tmp_path)
     (tmp_path / "images" / "\x1b[2J.jpg").touch()
