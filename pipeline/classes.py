@@ -89,9 +89,6 @@ def check_name_count(names: tuple[str, ...], count: int) -> tuple[str, ...]:
     return names
 
 
-fitting = check_name_count
-
-
 def coco_category_ids(names: Sequence[str]) -> list[int]:
     """The category id of each class in a COCO results file.
 

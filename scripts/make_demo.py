@@ -29,25 +29,38 @@ from pipeline.spec import Canvas
 ROOT = Path(__file__).resolve().parents[1]
 NAMES = ("circle", "square", "triangle", "star")
 RADII = ([1.0] * 48, [1.0] * 4, [1.0] * 3, [1.0, 0.45] * 5)  # of each shape's corners, at even angles
-SIZE, CROP = 256, 128
-STRIDES, ANCHORS = (8, 16), (28.0, 60.0)  # one square anchor on each level
+SIZE = 256
+CROP = 128
+STRIDES = (8, 16)
+ANCHORS = (28.0, 60.0)  # the side of one square anchor on each level
 SAMPLE_SIZES = ((640, 480), (480, 640), (512, 512), (800, 450), (320, 240), (601, 401))
-SAMPLES, SCENES, STEPS = 24, 1500, 4000
+SAMPLES = 24
+SCENES = 1500  # to train on
+STEPS = 4000
 
 Scene = tuple[np.ndarray, np.ndarray]  # pixels, and rows of class, centre x, centre y, width and height in pixels
 
 
-def scene(rng: np.random.Generator, width: int, height: int) -> Scene:
-    """Up to seven shapes on a cloudy, scribbled-on background, as RGB."""
-    size = np.array([width, height]) * 2  # drawn at twice the size, for smooth edges
+def background(rng: np.random.Generator, size: np.ndarray) -> Image.Image:
+    """Clouds of colour with a few lines across them. `size` is width and height."""
     cells = rng.integers(2, 12)
     tones = rng.uniform(30, 225, 3) + rng.normal(0, rng.uniform(4, 35), (cells, cells, 3))
-    picture = Image.fromarray(cv2.resize(tones.clip(0, 255).astype(np.uint8), size, interpolation=cv2.INTER_CUBIC))
+    clouds = cv2.resize(tones.clip(0, 255).astype(np.uint8), size.tolist(), interpolation=cv2.INTER_CUBIC)
+    picture = Image.fromarray(clouds)
     pen = ImageDraw.Draw(picture)
     for _ in range(rng.integers(0, 7)):
         ends = (rng.random((2, 2)) * size).ravel().tolist()
-        pen.line(ends, tuple(rng.integers(0, 256, 3).tolist()), int(rng.uniform(0.003, 0.012) * size.max()))
+        colour = tuple(rng.integers(0, 256, 3).tolist())
+        thickness = int(rng.uniform(0.003, 0.012) * size.max())
+        pen.line(ends, colour, thickness)
+    return picture
 
+
+def scene(rng: np.random.Generator, width: int, height: int) -> Scene:
+    """Up to seven shapes on a background, as RGB."""
+    size = np.array([width, height]) * 2  # drawn at twice the size, for smooth edges
+    picture = background(rng, size)
+    pen = ImageDraw.Draw(picture)
     rows: list[np.ndarray] = []
     for _ in range(rng.integers(3, 8)):
         kind = rng.integers(len(NAMES))
@@ -57,16 +70,20 @@ def scene(rng: np.random.Generator, width: int, height: int) -> Scene:
         centre = rng.uniform(sides / 2, size - sides / 2)
         if any((abs(centre - row[1:3]) < 0.42 * (sides + row[3:])).all() for row in rows):
             continue  # shapes may touch, but not hide each other
-        behind, colours = picture.getpixel((int(centre[0]), int(centre[1]))), rng.integers(0, 256, (64, 3))
-        colour = colours[np.argmax(abs(colours - np.array(behind)).sum(1) > 170)]
-        pen.polygon((points - points.min(0) + centre - sides / 2).ravel().tolist(), tuple(colour.tolist()))
+        behind = np.array(picture.getpixel((int(centre[0]), int(centre[1]))))
+        colours = rng.integers(0, 256, (64, 3))
+        stands_out = abs(colours - behind).sum(1) > 170
+        outline = points - points.min(0) + centre - sides / 2
+        pen.polygon(outline.ravel().tolist(), tuple(colours[stands_out.argmax()].tolist()))
         rows.append(np.array([kind, *centre, *sides]))
     grain = rng.normal(0, rng.uniform(0, 4), (height, width, 1))
-    return (np.asarray(picture.reduce(2)) + grain).clip(0, 255).astype(np.uint8), np.array(rows) / [1, 2, 2, 2, 2]
+    pixels = (np.asarray(picture.reduce(2)) + grain).clip(0, 255).astype(np.uint8)
+    return pixels, np.array(rows) / [1, 2, 2, 2, 2]
 
 
 def jpeg(pixels: np.ndarray, quality: int) -> bytes:
-    Image.fromarray(pixels).save(buffer := io.BytesIO(), "JPEG", quality=quality)
+    buffer = io.BytesIO()
+    Image.fromarray(pixels).save(buffer, "JPEG", quality=quality)
     return buffer.getvalue()
 
 
@@ -95,14 +112,17 @@ def training_scene(rng: np.random.Generator) -> Scene:
 
 def batch(rng: np.random.Generator, scenes: list[Scene], count: int, side: int) -> tuple[Tensor, Tensor]:
     """Random crops, mirrored and recoloured, and their objects as rows of image, class, centre and size."""
-    crops, objects = [], []
+    crops = []
+    objects = []
     for index in range(count):
         planes, rows = scenes[rng.integers(len(scenes))]
         left, top = rng.integers(0, SIZE - side + 1, 2)
-        planes, rows = planes[rng.permutation(3), top : top + side, left : left + side], rows - [0, left, top, 0, 0]
+        planes = planes[rng.permutation(3), top : top + side, left : left + side]
+        rows = rows - [0, left, top, 0, 0]
         for column, axis in ((1, 2), (2, 1)):
             if rng.random() < 0.5:
-                planes, rows[:, column] = np.flip(planes, axis), side - rows[:, column]
+                planes = np.flip(planes, axis)
+                rows[:, column] = side - rows[:, column]
         crops.append(planes)
         objects += [[index, *row] for row in rows if (row[1:3] > 0).all() and (row[1:3] < side).all()]
     images = torch.from_numpy(np.stack(crops)).contiguous(memory_format=torch.channels_last) / 255
@@ -113,10 +133,24 @@ def network() -> Model:
     head = Detect(len(NAMES), torch.tensor(ANCHORS).view(-1, 1, 1).repeat(1, 1, 2), (32, 64), STRIDES)
     for conv in head.m:
         nn.init.constant_(conv.get_parameter("bias")[4], -4.0)  # most cells hold nothing
-    backbone = [Conv(3, 16, 3, 2), Conv(16, 32, 3, 2), Conv(32, 32, 3, 2), C3(32, 32), Conv(32, 64, 3, 2)]
-    layers: list[tuple[int | list[int], nn.Module]] = [(-1, x) for x in (*backbone, C3(64, 64, 2), SPPF(64, 64))]
-    layers += [(-1, Conv(64, 32)), (-1, nn.Upsample(scale_factor=2.0)), ([-1, 3], Concat()), (-1, C3(64, 32, 1, False))]
-    layers += [(-1, Conv(32, 32, 3, 2)), ([-1, 7], Concat()), (-1, C3(64, 64, 1, False)), ([10, 13], head)]
+    # Each layer, after the layers that feed it; -1 is the one before.
+    layers: list[tuple[int | list[int], nn.Module]] = [
+        (-1, Conv(3, 16, 3, 2)),
+        (-1, Conv(16, 32, 3, 2)),
+        (-1, Conv(32, 32, 3, 2)),
+        (-1, C3(32, 32)),  # 3
+        (-1, Conv(32, 64, 3, 2)),
+        (-1, C3(64, 64, 2)),
+        (-1, SPPF(64, 64)),
+        (-1, Conv(64, 32)),  # 7
+        (-1, nn.Upsample(scale_factor=2.0)),
+        ([-1, 3], Concat()),
+        (-1, C3(64, 32, shortcut=False)),  # 10
+        (-1, Conv(32, 32, 3, 2)),
+        ([-1, 7], Concat()),
+        (-1, C3(64, 64, shortcut=False)),  # 13
+        ([10, 13], head),
+    ]
     return Model(layers, NAMES)
 
 
@@ -128,7 +162,8 @@ def loss(maps: list[Tensor], objects: Tensor) -> Tensor:
         around = torch.tensor([[0, 0], [0, 1], [1, 0], [1, 1]]).repeat(len(own), 1)
         own = own.repeat_interleave(4, 0)
         cells = ((own[:, 2:4] / stride - 0.5).floor().long() + around).clamp(0, raw.shape[-1] - 1)
-        image, (column, row) = own[:, 0].long(), cells.T
+        image = own[:, 0].long()
+        column, row = cells.T
         picked = raw[image, :, row, column]
 
         centre = (2 * picked[:, :2].sigmoid() - 0.5 + cells) * stride
@@ -155,7 +190,10 @@ def train(steps: int) -> Model:
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.008, steps, pct_start=0.1)
     for step in range(steps):
         # Crops are cheap and varied; whole canvases at the end teach it what it will really see.
-        images, objects = batch(rng, scenes, *((16, CROP) if step < 0.8 * steps else (5, SIZE)))
+        if step < 0.8 * steps:
+            images, objects = batch(rng, scenes, count=16, side=CROP)
+        else:
+            images, objects = batch(rng, scenes, count=5, side=SIZE)
         error = loss(model(images), objects)
         optimiser.zero_grad()
         error.backward()
@@ -178,7 +216,8 @@ def checkpoint(model: Model) -> bytes:
                     renamed.callback(setattr, kind, "__module__", kind.__module__)
                     kind.__module__ = home
         vars(model).update(stride=torch.tensor(STRIDES, dtype=torch.float32), nc=len(NAMES))
-        torch.save({"model": model.half(), "opt": {"imgsz": SIZE}}, buffer := io.BytesIO())
+        buffer = io.BytesIO()
+        torch.save({"model": model.half(), "opt": {"imgsz": SIZE}}, buffer)
     return buffer.getvalue()
 
 
@@ -188,7 +227,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=STEPS, help="training steps")
     args = parser.parse_args()
     write_samples(args.out / "samples")
-    write_atomic(weights := args.out / "weights" / "demo.pt", checkpoint(train(args.steps)))
+    weights = args.out / "weights" / "demo.pt"
+    write_atomic(weights, checkpoint(train(args.steps)))
     if args.out.resolve() == ROOT:
         module = ROOT / "pipeline" / "demo.py"
         write_atomic(module, re.sub(r"[0-9a-f]{64}", sha256(weights), module.read_text()).encode())

@@ -79,7 +79,8 @@ def with_angles(folder, trained):
     with torch.no_grad():
         for branch in model.model[-1].cv4:
             branch[-1].weight.mul_(0.2)
-    torch.save({"model": model.half(), "train_args": {"imgsz": 640, "task": "obb"}}, path := folder / "angles.pt")
+    path = folder / "angles.pt"
+    torch.save({"model": model.half(), "train_args": {"imgsz": 640, "task": "obb"}}, path)
     return path
 
 
@@ -92,8 +93,11 @@ class Call:
     def __reduce__(self):
         return self.call
 
+    def __call__(self):
+        raise AssertionError("only pickle may take this for a function")
 
-def save_classic(content, path):
+
+def save_classic(content, path, **options):
     """torch.save, with our layers under the names that YOLOv5 and YOLOv7 give theirs."""
     names = {layer: name.rpartition(".") for name, layer in classic.LAYERS.items()}
 
@@ -103,7 +107,7 @@ def save_classic(content, path):
                 return super().save_global(value, name)
             return self.write(pickle.GLOBAL + f"{names[value][0]}\n{names[value][2]}\n".encode())
 
-    torch.save(content, path, pickle_module=SimpleNamespace(__name__="pickle", Pickler=Pickler))
+    torch.save(content, path, pickle_module=SimpleNamespace(__name__="pickle", Pickler=Pickler), **options)
     return path
 
 

@@ -3,37 +3,38 @@
 import numpy as np
 import onnx
 
-from pipeline import spec as specs
-from pipeline.export.heads.base import Chosen, Network
+from pipeline.export.heads.base import Network, TopAnchors
 from pipeline.graph.onnxfile import CANDIDATE_COUNT, detach_tail
 from pipeline.graph.ops import Ops, gs, to_model
-from pipeline.spec import MAX_CANDIDATES, Origin, Spec, Tail, Thresholds
+from pipeline.spec import MAX_CANDIDATES, Origin, Spec, Tail, Thresholds, output_layouts
+
+_MIN_CANDIDATES = 1024
+_LOW_CONF = 0.1  # below this, thousands of anchors pass
+_ANCHORS_PER_OBJECT = 20  # an object lights up about ten; twice that leaves room for a crowd
 
 
 def candidate_count(thresholds: Thresholds, tail: Tail, anchors: int, end_to_end: bool) -> int:
-    """K. An object lights up about ten anchors, so twenty for each detection leave room for a crowd.
-
-    A head that needs no NMS fires once for each object. Low thresholds let thousands of anchors through, and a
-    runtime tail may be given any threshold.
-    """
-    per_detection = 1 if end_to_end else 20
-    wanted = max(1024, per_detection * thresholds.max_det)
-    if tail == "runtime" or thresholds.conf < 0.1:
+    """K: how many of an image's `anchors` are decoded and handed to the tail."""
+    if tail == "runtime" or thresholds.conf < _LOW_CONF:  # a runtime tail may be given any threshold
         wanted = MAX_CANDIDATES
-    return min(wanted, MAX_CANDIDATES, anchors)
+    elif end_to_end:
+        wanted = thresholds.max_det
+    else:
+        wanted = _ANCHORS_PER_OBJECT * thresholds.max_det
+    return min(max(wanted, _MIN_CANDIDATES), MAX_CANDIDATES, anchors)
 
 
 def add_candidates(
     network: Network, thresholds: Thresholds, tail: Tail, origin: Origin
 ) -> tuple[onnx.ModelProto, Spec]:
-    """The graph up to the boundary, and its description. Uses up `network.graph`."""
-    graph, head, canvas = network.graph, network.head, network.canvas
-    count = candidate_count(thresholds, tail, head.anchors(*canvas.least), head.end_to_end)
+    """The graph up to the boundary, and its description. Changes `network.graph`."""
+    head = network.head
+    canvas = network.canvas
     spec = Spec(
         family=network.family,
         names=network.names,
         canvas=canvas,
-        candidates=count,
+        candidates=candidate_count(thresholds, tail, head.anchors(*canvas.least), head.end_to_end),
         anchors=head.anchors(canvas.height, canvas.width),
         origin=origin,
         task=head.task,
@@ -44,10 +45,15 @@ def add_candidates(
         fixed_batch=network.fixed_batch,
     )
 
-    ops = Ops(graph)
-    found = head.decode(ops, Chosen(ops, head.rank(ops), gs.Constant(CANDIDATE_COUNT, np.array([count], np.int64))))
+    ops = Ops(network.graph)
+    count = gs.Constant(CANDIDATE_COUNT, np.array([spec.candidates], np.int64))
+    found = head.decode(ops, TopAnchors(ops, head.rank(ops), count))
     tensors = (found.boxes, found.scores, ops.cast(found.classes, np.int32), found.extras, found.protos)
-    graph.outputs = [ops("Identity", tensor) for tensor in tensors[: len(spec.boundary)]]
-    for output, name in zip(graph.outputs, spec.boundary, strict=True):
-        output.name, output.dtype = name, np.int32 if name == specs.CLASSES else np.float32
-    return detach_tail(to_model(graph), spec), spec
+    outputs = []
+    for tensor, (name, layout) in zip(tensors, output_layouts(spec, spec.boundary).items(), strict=False):
+        output = ops("Identity", tensor)
+        output.name = name
+        output.dtype = np.dtype(layout.dtype)
+        outputs.append(output)
+    network.graph.outputs = outputs
+    return detach_tail(to_model(network.graph), spec), spec

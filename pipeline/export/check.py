@@ -1,7 +1,7 @@
-"""The proof that an exported graph computes what its source does."""
+"""The self-check: whether an exported graph computes what its source does."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -15,23 +15,48 @@ from pipeline.spec import INPUT, Spec
 # For other tasks, extras [B,A,E] and prototypes [B,E,h,w] follow, as `pipeline.spec` describes them.
 Reference = Callable[[np.ndarray], Sequence[np.ndarray]]
 
+# They differ, so that a batch size that the trace built in is noticed.
 TRACED_BATCH = 1
 CHECKED_BATCH = 2
 
 # Scores are compared by ratio: on a test picture they may all be tiny, and any two would pass for equal.
-_SCORE_RATIO, _SCORE_FLOOR = 5e-3, 1e-6
-_PIXELS, _BOX_RATIO = 0.1, 1e-3
-_EXTRAS = 1e-2
+_SCORE_RATIO = 5e-3
+_SCORE_FLOOR = 1e-6
+_BOX_PIXELS = 0.1
+_BOX_RATIO = 1e-3
+_EXTRAS_TOLERANCE = 1e-2
+_EXTRAS_RATIO = 1e-3
 _ROWS = 128  # this many of the best candidates, and as many spread over the rest, are looked up one by one
 
 
+class _Candidates(NamedTuple):
+    """What the exported graph yields for one image."""
+
+    boxes: np.ndarray
+    scores: np.ndarray
+    classes: np.ndarray
+    extras: Any = None
+    protos: Any = None
+
+
+class _Predictions(NamedTuple):
+    """What a `Reference` yields for one image."""
+
+    boxes: np.ndarray
+    class_scores: np.ndarray
+    extras: np.ndarray | None = None
+    protos: np.ndarray | None = None
+
+
 def check(model: onnx.ModelProto, spec: Spec, reference: Reference) -> None:
-    """Raise unless the candidates of `model` are the best predictions of `reference`."""
-    runner = open_session(detach_tail(model, spec))
+    """Raise a `PipelineError` unless the candidates of `model` are the best predictions of `reference`."""
+    session = open_session(detach_tail(model, spec))
     for size in [(spec.canvas.height, spec.canvas.width), *spec.canvas.smaller[-1:]]:
-        fault = _trial(runner, spec, reference, size, seed=0)
+        fault = _batch_fault(session, spec, reference, size, seed=0)
         # RT-DETR picks its queries by rank, so rounding can swap two that tie. That does not happen twice in a row.
-        if fault and (not spec.end_to_end or _trial(runner, spec, reference, size, seed=1)):
+        if fault and spec.end_to_end:
+            fault = _batch_fault(session, spec, reference, size, seed=1)
+        if fault:
             raise PipelineError(
                 f"the exported graph disagrees with {spec.origin.name} ({fault}), so nothing was written. "
                 "It may hold a changed layer or head: export it to ONNX, with decoded boxes and scores, by the code "
@@ -39,62 +64,91 @@ def check(model: onnx.ModelProto, spec: Spec, reference: Reference) -> None:
             )
 
 
-def _trial(runner: Any, spec: Spec, reference: Reference, size: tuple[int, int], seed: int) -> str | None:
-    """What is wrong on one batch of pictures."""
-    images = probe_pictures(spec.fixed_batch or CHECKED_BATCH, *size, seed)
-    wanted = reference(images)
-    if not all(np.isfinite(array).all() for array in wanted):
-        raise PipelineError(
-            f"{spec.origin.name} itself yields NaN or infinity: its training diverged. Use an earlier checkpoint."
-        )
-    try:
-        found = runner.run(None, {INPUT: images})
-    except Exception as error:  # ONNX Runtime's errors share no narrower base
-        return f"the graph fails on {len(images)} images of {size[0]}x{size[1]}: {error}"
-    faults = (_difference([array[i] for array in found], [array[i] for array in wanted]) for i in range(len(images)))
-    return next(filter(None, faults), None)
-
-
 def probe_pictures(count: int, height: int, width: int, seed: int = 0) -> np.ndarray:
-    """Seeded coloured blocks of many sizes, which stir every level of a network, and noise, which breaks ties."""
+    """Seeded pictures, FP32 [count,3,height,width] from 0 to 1.
+
+    Their coloured blocks of many sizes activate every level of a network, and their noise breaks ties.
+    """
     random = np.random.default_rng(seed)
     images = np.full((count, 3, height, width), 0.45, np.float32)
     for image in images:
         for share in np.geomspace(0.8, 0.03, 60):
             rows, columns = (random.uniform(0.4, 1, 2) * share * (height, width)).astype(int)
-            top, left = random.integers(height - rows), random.integers(width - columns)
+            top = random.integers(height - rows)
+            left = random.integers(width - columns)
             image[:, top : top + rows, left : left + columns] = random.uniform(0, 0.9, (3, 1, 1))
     return images + random.random(images.shape, np.float32) * np.float32(0.1)
+
+
+def _batch_fault(session: Any, spec: Spec, reference: Reference, size: tuple[int, int], seed: int) -> str | None:
+    """What is wrong on one batch of pictures, if anything."""
+    height, width = size
+    images = probe_pictures(spec.fixed_batch or CHECKED_BATCH, height, width, seed)
+    predictions = reference(images)
+    if not all(np.isfinite(array).all() for array in predictions):
+        raise PipelineError(
+            f"{spec.origin.name} itself yields NaN or infinity: its training diverged. Use an earlier checkpoint."
+        )
+    try:
+        candidates = session.run(None, {INPUT: images})
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        return f"the graph fails on {len(images)} images of {height}x{width}: {error}"
+    for index in range(len(images)):
+        found = _Candidates(*(array[index] for array in candidates))
+        wanted = _Predictions(*(array[index] for array in predictions))
+        fault = _score_fault(found, wanted) or _row_fault(found, wanted) or _protos_fault(found, wanted)
+        if fault:
+            return fault
+    return None
 
 
 def _same_score(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.isclose(a, b, rtol=_SCORE_RATIO, atol=_SCORE_FLOOR)
 
 
-def _difference(found: list[np.ndarray], wanted: list[np.ndarray]) -> str | None:
-    """What is wrong with one image's candidates. Near ties may come in any order, so rows are matched by value."""
-    boxes, scores, classes = found[:3]
-    all_boxes, table = wanted[:2]
-    best = table.max(axis=1)
-    top = np.sort(best)[::-1][: len(scores)]
-    if len(top) < len(scores):
-        return f"{len(scores)} candidates from {len(top)} predictions"
-    if (wrong := np.flatnonzero(~_same_score(scores, top))).size:
-        return f"score number {wrong[0] + 1} is {scores[wrong[0]]:.4g}, not {top[wrong[0]]:.4g}"
-    if classes.min() < 0 or classes.max() >= table.shape[1]:
-        return f"class ids run from {classes.min()} to {classes.max()}"
-
-    rivals = np.flatnonzero(best >= top[-1] - 3 * (abs(top[-1]) * _SCORE_RATIO + _SCORE_FLOOR))
-    rival_boxes = all_boxes[rivals]
-    slack = _PIXELS + _BOX_RATIO * abs(rival_boxes[:, 2:] - rival_boxes[:, :2]).max(axis=1)
-    for row in np.union1d(np.arange(len(scores))[:_ROWS], np.linspace(0, len(scores) - 1, _ROWS).astype(int)):
-        twins = rivals[abs(rival_boxes - boxes[row]).max(axis=1) <= slack]
-        twins = twins[_same_score(scores[row], best[twins]) & _same_score(scores[row], table[twins, classes[row]])]
-        if not twins.size:
-            box = [round(side, 1) for side in boxes[row].tolist()]
-            return f"the source has no box {box} of class {classes[row]} with score {scores[row]:.4g}"
-        if len(wanted) > 2 and not np.isclose(found[3][row], wanted[2][twins], 1e-3, _EXTRAS).all(axis=1).any():
-            return f"the mask, keypoints or angle of candidate {row + 1} differ"
-    if len(wanted) > 3 and not np.allclose(found[4], wanted[3], 0, _EXTRAS * abs(wanted[3]).max()):
-        return "the mask prototypes differ"
+def _score_fault(found: _Candidates, wanted: _Predictions) -> str | None:
+    """Compare all K scores, in order."""
+    top = np.sort(wanted.class_scores.max(axis=1))[::-1][: len(found.scores)]
+    if len(top) < len(found.scores):
+        return f"{len(found.scores)} candidates from {len(top)} predictions"
+    wrong = np.flatnonzero(~_same_score(found.scores, top))
+    if wrong.size:
+        row = wrong[0]
+        return f"score number {row + 1} is {found.scores[row]:.4g}, not {top[row]:.4g}"
+    if found.classes.min() < 0 or found.classes.max() >= wanted.class_scores.shape[1]:
+        return f"class ids run from {found.classes.min()} to {found.classes.max()}"
     return None
+
+
+def _row_fault(found: _Candidates, wanted: _Predictions) -> str | None:
+    """Look up a sample of the candidates among the predictions. By value, since near ties may come in any order."""
+    best = wanted.class_scores.max(axis=1)
+    lowest = found.scores[-1]
+    high_enough = np.flatnonzero(best >= lowest - 3 * (abs(lowest) * _SCORE_RATIO + _SCORE_FLOOR))
+    boxes = wanted.boxes[high_enough]
+    tolerance = _BOX_PIXELS + _BOX_RATIO * abs(boxes[:, 2:] - boxes[:, :2]).max(axis=1)
+
+    count = len(found.scores)
+    sample = np.union1d(np.arange(min(count, _ROWS)), np.linspace(0, count - 1, _ROWS).astype(int))
+    for row in sample:
+        score = found.scores[row]
+        class_id = found.classes[row]
+        matches = high_enough[abs(boxes - found.boxes[row]).max(axis=1) <= tolerance]
+        matches = matches[_same_score(score, best[matches])]
+        matches = matches[_same_score(score, wanted.class_scores[matches, class_id])]
+        if not matches.size:
+            box = [round(side, 1) for side in found.boxes[row].tolist()]
+            return f"the source has no box {box} of class {class_id} with score {score:.4g}"
+        if wanted.extras is not None:
+            close = np.isclose(found.extras[row], wanted.extras[matches], _EXTRAS_RATIO, _EXTRAS_TOLERANCE)
+            if not close.all(axis=1).any():
+                return f"the mask, keypoints or angle of candidate {row + 1} differ"
+    return None
+
+
+def _protos_fault(found: _Candidates, wanted: _Predictions) -> str | None:
+    if wanted.protos is None:
+        return None
+    if np.allclose(found.protos, wanted.protos, rtol=0, atol=_EXTRAS_TOLERANCE * abs(wanted.protos).max()):
+        return None
+    return "the mask prototypes differ"

@@ -7,7 +7,8 @@ from pipeline.errors import require
 
 def simplify(model: onnx.ModelProto) -> onnx.ModelProto:
     """An equivalent model whose constants are initializers. Dynamic dimensions stay dynamic."""
-    simpler: onnx.ModelProto = require("onnxsim", "export").simplify(model)[0]
+    onnxsim = require("onnxsim", "export")
+    simpler: onnx.ModelProto = onnxsim.simplify(model)[0]
     graph = simpler.graph
     for index, node in reversed(list(enumerate(graph.node))):
         if node.op_type == "Constant" and node.attribute[0].name == "value":

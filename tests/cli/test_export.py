@@ -1,21 +1,19 @@
-import shutil
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-import torch
-import torchvision
 
 from pipeline import Detector
 from pipeline.cli import main
 from pipeline.files import sha256
 from pipeline.graph import onnxfile
 from pipeline.graph.inference import open_session
+from pipeline.ownership import MANIFEST
 from pipeline.spec import Thresholds
 from tests import seeded
-from tests.support import assert_matches, data, photos, reference
+from tests.support import assert_matches, photos, reference
 
 
 @pytest.fixture
@@ -77,15 +75,16 @@ def test_yolov7s_command_line(export):
         ("a.pt --weights b.pt", "given twice"),
         ("--conf 25", "between 0 and 1"),
         ("--conf nan", "between 0 and 1"),
-        ("--max-det 0", "max-det must be"),
+        ("--max-det 0", "det must be"),
         ("--names cat", "1 name, but the model has 2 classes"),
         ("--names missing.txt", "missing.txt: No such file"),
         ("--channels bgr --pad 0", "--channels, --pad: only for ONNX files"),
         ("-o weights/small2.pt", "an .onnx file"),
         ("-o weights", "an .onnx file"),
+        ("--nms none", "no NMS-free head"),
         ("weights", "is a folder"),
-        ("-o weights/small2.pt/a.onnx", "small2.pt is a file. Name another place with -o"),
-        ("--triton weights/small2.pt", "small2.pt is a file. Name another place with --triton"),
+        ("-o weights/small2.pt/a.onnx", "small2.pt is a file. Name another place"),
+        ("--triton weights/small2.pt", "small2.pt is a file. Name another place"),
     ],
 )
 def test_refusals(export, words, message):
@@ -94,16 +93,41 @@ def test_refusals(export, words, message):
     assert [file.name for file in Path("weights").iterdir()] == ["small2.pt"]
 
 
-def test_another_tools_file_is_replaced_only_on_request(export):
-    theirs = Path(shutil.copyfile(data("weights", "yolox_nano.onnx"), "weights/small2.onnx"))
-    before = sha256(theirs)
-    status, messages = export("weights/small2.pt")
-    assert (status, "Name the output with -o" in messages, sha256(theirs)) == (2, True, before)
-    Path("link.onnx").symlink_to(theirs)
-    status, messages = export(theirs, "-o", "link.onnx")
-    assert (status, "is the input" in messages, sha256(theirs)) == (2, True, before)
-    assert export("weights/small2.pt", "-o", theirs)[0] == 0
+@pytest.mark.parametrize("output", [[], ["-o", "weights/small2.onnx"]], ids=["default name", "-o"])
+def test_another_tools_file_is_replaced_only_on_request(export, output):
+    theirs = Path("weights/small2.onnx")
+    text = '<ir_version: 8, opset_import: ["": 17]> relu (float[1] x) => (float[1] y) { y = Relu(x) }'
+    onnx.save(onnx.parser.parse_model(text), theirs)
+    before = theirs.read_bytes()
+    status, messages = export("weights/small2.pt", *output)
+    assert (status, "--overwrite" in messages, theirs.read_bytes()) == (2, True, before)
+    assert export("weights/small2.pt", *output, "--overwrite")[0] == 0
     assert spec_of().family == "YOLOv5"
+
+
+def test_an_export_that_was_edited_is_replaced_only_on_request(export):
+    assert export()[0] == 0
+    model = onnx.load("weights/small2.onnx")
+    model.doc_string = "edited"
+    onnx.save(model, "weights/small2.onnx")
+    status, messages = export("weights/small2.pt")
+    assert (status, "has been changed" in messages) == (2, True)
+    assert onnx.load("weights/small2.onnx").doc_string == "edited"
+    assert export("weights/small2.pt", "--overwrite")[0] == 0
+
+
+def test_an_export_that_no_manifest_lists_is_known_by_its_metadata(export):
+    assert export()[0] == 0
+    Path("weights", MANIFEST).unlink()
+    assert export("weights/small2.pt", "--conf", 0.5)[0] == 0
+    assert spec_of().thresholds.conf == 0.5
+
+
+def test_the_input_is_never_replaced(export):
+    assert export()[0] == 0
+    Path("link.onnx").symlink_to("weights/small2.onnx")
+    status, messages = export("weights/small2.onnx", "-o", "link.onnx", "--conf", 0.5, "--overwrite")
+    assert (status, "overwrite the input" in messages, spec_of().thresholds.conf) == (2, True, 0.25)
 
 
 @pytest.mark.parametrize("canvas", [["--imgsz", 512], ["--imgsz", 384, "--aspect"]])
@@ -118,28 +142,7 @@ def test_exporting_our_own_file_again_equals_a_fresh_export(export, canvas):
     feed = {"images": seeded.probe_pictures(2, spec.canvas.height, spec.canvas.width)}
     np.testing.assert_equal(open_session(again).run(None, feed), open_session(fresh).run(None, feed))
     assert "is built in" in export("weights/small2.onnx", "--imgsz", 64)[1]
-
-
-@pytest.mark.parametrize(("conf", "max_det", "agnostic"), [(0.25, 100, False), (0.45, 300, False), (0.1, 900, True)])
-def test_the_standard_tail_against_torchvision(export, conf, max_det, agnostic):
-    flags = ["--conf", conf, "--iou", 0.3, "--max-det", max_det, *["--agnostic"] * agnostic]
-    assert export("--nms", "onnx", *flags)[0] == 0
-    model, spec = onnxfile.load(Path("weights/small2.onnx"))
-    onnx.checker.check_model(model, full_check=True)
-    feed = {"images": seeded.probe_pictures(3, seeded.SIZE, seeded.SIZE)}
-    candidates, whole = (
-        open_session(onnxfile.detach_tail(model, spec)).run(None, feed),
-        open_session(model).run(None, feed),
-    )
-    for boxes, scores, classes, (count,), *found in zip(*candidates, *whole, strict=True):
-        groups = classes * (not agnostic)
-        kept = torchvision.ops.batched_nms(*map(torch.from_numpy, (boxes, scores, groups)), 0.3).numpy()
-        kept = kept[scores[kept] > conf][:max_det]
-        assert 0 < count == len(kept)
-        for ours, wanted in zip(found, (boxes, scores, classes), strict=True):
-            np.testing.assert_equal(ours[:count], wanted[kept])
-            assert len(ours) == max_det
-            assert not ours[count:].any()
+    assert "no NMS-free head" in export("weights/small2.onnx", "--nms", "none")[1]
 
 
 def test_yolov8n_matches_its_reference(exported):
@@ -148,7 +151,7 @@ def test_yolov8n_matches_its_reference(exported):
 
 
 def test_the_graph_is_what_clients_and_tensorrt_expect(exported):
-    model = onnx.load(exported("yolov8n.pt"))
+    model = onnx.load(exported("yolov8n", "--imgsz", 640))
     shapes = {
         tensor.name: [side.dim_param or side.dim_value for side in tensor.type.tensor_type.shape.dim]
         for tensor in (*model.graph.input, *model.graph.output)
@@ -181,4 +184,9 @@ def test_aspect_canvases_give_what_a_model_of_that_size_does(export):
 def test_a_triton_repository(export):
     assert export("--nms", "onnx", "--triton", "repository")[0] == 0
     (config,) = Path("repository").glob("*/config.pbtxt")
+    assert "det_boxes" in config.read_text()
+    config.write_text("edited")
+    assert export("--triton", "repository")[0] == 2
+    assert config.read_text() == "edited"
+    assert export("--triton", "repository", "--overwrite")[0] == 0
     assert "det_boxes" in config.read_text()

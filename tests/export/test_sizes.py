@@ -4,23 +4,26 @@ from pipeline.errors import PipelineError
 from pipeline.export.sizes import aligned, parse_size, smaller_canvases
 
 
-@pytest.mark.parametrize(("text", "size"), [("640", (640, 640)), ("384x640", (384, 640)), ("384X640", (384, 640))])
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("640", (640, 640)), ("384x640", (384, 640)), ("384X640", (384, 640)), (320, (320, 320)), ([64, 96], (64, 96))],
+)
 def test_parse(text, size):
     assert parse_size(text) == size
 
 
-@pytest.mark.parametrize("text", ["", "0", "-32", "640x", "1x2x3", "big", "64000", "640.5"])
+@pytest.mark.parametrize("text", ["", "0", "-32", "640x", "1x2x3", "big", "64000", "640.5", 640.5, (1, 2, 3), True])
 def test_parse_refuses(text):
-    with pytest.raises(PipelineError, match="--imgsz takes"):
+    with pytest.raises(PipelineError, match="imgsz takes"):
         parse_size(text)
 
 
 @pytest.mark.parametrize(
     ("size", "stride", "advice"),
     [
-        ((650, 650), 32, "--imgsz 640 or --imgsz 672."),
-        ((1080, 1920), 64, "--imgsz 1024x1920 or --imgsz 1088x1920."),
-        ((8, 8), 32, "Use --imgsz 32."),
+        ((650, 650), 32, "imgsz='640' or imgsz='672'."),
+        ((1080, 1920), 64, "imgsz='1024x1920' or imgsz='1088x1920'."),
+        ((8, 8), 32, "Use imgsz='32'."),
     ],
 )
 def test_unaligned_sizes_name_the_nearest(size, stride, advice):

@@ -25,7 +25,7 @@ _RELEASES = {
 
 
 def locate(given: Path, folder: Path) -> Path:
-    """The file that `given` means: itself, one of that name in `folder`, or a published one, which is put there."""
+    """Find `given`: itself, one of that name in `folder`, or a published one, which is put there."""
     if given.is_file():
         return given
     if given.is_dir():

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from pipeline.errors import require
-from pipeline.export.checkpoints.source import Source, corners, head_inputs
+from pipeline.export.checkpoints.traceable import Traceable, corners, head_inputs
 from pipeline.export.heads.base import Head
 from pipeline.export.heads.distances import DistanceHead
 from pipeline.export.heads.pairs import OneToOneHead, QueryHead
@@ -48,21 +48,33 @@ _FAMILIES = {
 
 @cache
 def _classes() -> dict[str, type[nn.Module]]:
-    # Read once, on import. Without them it looks up hosts, may report errors home, installs packages and prints.
+    # Ultralytics reads these on import. Without them it looks up hosts, reports errors, installs packages and prints.
     os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
-    found = {k: v for home in _HOMES for k, v in vars(require(f"ultralytics.nn.{home}", "export")).items()}
+    found: dict[str, Any] = {}
+    for home in _HOMES:
+        found.update(vars(require(f"ultralytics.nn.{home}", "export")))
     classes = {name: found[name] for name in _LAYERS.split() if name in found}
     return {**classes, "Silence": nn.Identity, "YOLOv10DetectionModel": classes["DetectionModel"]}
 
 
 def layer_class(pickled: str) -> type[nn.Module] | None:
-    """Layers have moved between modules over the years, but kept their names."""
+    """The installed class for a name in a checkpoint. Layers have moved between modules, but kept their names."""
     home, _, name = pickled.removeprefix("ultralytics.nn.").rpartition(".")
     return _classes().get(name) if home in ("modules", *_HOMES) else None
 
 
-def source(model: Any, nms_free: bool) -> Source:
-    return Detr(model) if type(model.model[-1]).__name__ == "RTDETRDecoder" else Yolo(model, nms_free)
+def traceable(model: Any, nms_free: bool) -> Traceable:
+    """The adapter for a model. `nms_free` asks for the one-to-one head, if the model has a choice."""
+    if type(model.model[-1]).__name__ == "RTDETRDecoder":
+        return Detr(model)
+    return Yolo(model, nms_free)
+
+
+def _family(model: Any) -> str:
+    if model.model[-1].reg_max == 1:
+        return "YOLO26"
+    held = {type(layer).__name__ for layer in model.modules()}
+    return next((name for layer, name in _FAMILIES.items() if layer in held), "Ultralytics YOLO")
 
 
 def _select_head(head: Any, nms_free: bool) -> bool:
@@ -82,25 +94,30 @@ def _select_head(head: Any, nms_free: bool) -> bool:
     return one_to_one
 
 
-class Yolo(Source):
+class Yolo(Traceable):
+    """Any of Ultralytics' YOLO models, for any task that has boxes."""
+
     def __init__(self, model: Any, nms_free: bool) -> None:
         super().__init__()
         head = model.model[-1]
         self.end_to_end = _select_head(head, nms_free)
-        head.shape, head.max_det = None, MAX_CANDIDATES  # the saved grid is stale
-        head.export = head.xyxy = head.agnostic_nms = False
-        self.original, self.fused = model, deepcopy(model).fuse(verbose=False)
-
-        held = {type(layer).__name__ for layer in model.modules()}
-        family = next((name for layer, name in _FAMILIES.items() if layer in held), "Ultralytics YOLO")
-        self.family = "YOLO26" if head.reg_max == 1 else family
-        self.kind, self.classes = type(head).__name__, head.nc
+        head.shape = None  # the saved grid is stale
+        head.max_det = MAX_CANDIDATES
+        head.export = False
+        head.xyxy = False
+        head.agnostic_nms = False
+        self.original = model
+        self.fused = deepcopy(model).fuse(verbose=False)
+        self.family = _family(model)
+        self.kind = type(head).__name__
+        self.classes = head.nc
         self.strides = [int(stride) for stride in head.stride]
         self.stride = max(self.strides)
 
     def forward(self, images: torch.Tensor) -> list[torch.Tensor]:
         """For each level the box map, then the class maps, then the task's maps; last, any mask prototypes."""
-        head, features = self.fused.model[-1], head_inputs(self.fused.model, images)
+        head = self.fused.model[-1]
+        features = head_inputs(self.fused.model, images)
 
         def branch(name: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
             layers = getattr(head, f"one2one_{name}" if self.end_to_end else name)
@@ -116,36 +133,49 @@ class Yolo(Source):
         return outputs
 
     def head(self, outputs: list[Tensor], canvas: Canvas) -> Head:
-        saved, levels = self.fused.model[-1], len(self.strides)
-        box_maps, class_maps, maps = (outputs[i * levels : (i + 1) * levels] for i in range(3))
+        saved = self.fused.model[-1]
+        levels = len(self.strides)
+        box_maps = outputs[:levels]
+        class_maps = outputs[levels : 2 * levels]
+        maps = outputs[2 * levels : 3 * levels]
         boxes = DistanceHead(box_maps, class_maps, self.strides, self.classes, saved.reg_max, canvas)
         head: Head = boxes
         if self.kind.startswith("Segment"):
             head = MaskHead(boxes, maps, outputs[-1])
         elif self.kind.startswith("Pose"):
             points, columns = saved.kpt_shape
-            gain, shift = (1.0, 0.0) if self.kind == "Pose26" else (2.0, -0.5)
-            head = KeypointHead(boxes, maps, points, columns, gain, shift)
+            if self.kind == "Pose26":
+                head = KeypointHead(boxes, maps, points, columns, gain=1.0, shift=0.0)
+            else:
+                head = KeypointHead(boxes, maps, points, columns, gain=2.0, shift=-0.5)
         elif self.kind.startswith("OBB"):
             head = AngleHead(boxes, maps, in_radians=self.kind == "OBB26")
         return OneToOneHead(head, class_maps, self.classes) if self.end_to_end else head
 
     def reference(self, images: torch.Tensor) -> list[torch.Tensor]:
-        output = self.original(images)[0]
-        rows, *protos = output if self.kind.startswith("Segment") else [output]
+        rows = self.original(images)[0]
+        protos = []
+        if self.kind.startswith("Segment"):
+            rows, *protos = rows
         if self.end_to_end:
             boxes = corners(rows) if self.kind.startswith("OBB") else rows[..., :4]
-            scores, extras = _score_table(rows, self.classes), rows[..., 6:]
+            scores = _score_table(rows, self.classes)
+            extras = rows[..., 6:]
         else:
             rows = rows.transpose(1, 2)
-            boxes, scores, extras = corners(rows), rows[..., 4 : 4 + self.classes], rows[..., 4 + self.classes :]
+            boxes = corners(rows)
+            scores = rows[..., 4 : 4 + self.classes]
+            extras = rows[..., 4 + self.classes :]
         if self.kind.startswith("Pose") and self.original.model[-1].kpt_shape[1] == 2:
             extras = nn.functional.pad(extras.unflatten(2, (-1, 2)), (0, 1), value=1).flatten(2)
         return [boxes, scores, extras, *protos] if extras.shape[2] else [boxes, scores]
 
 
-class Detr(Source):
-    family, resize = "RT-DETR", "stretch"
+class Detr(Traceable):
+    """Ultralytics' RT-DETR."""
+
+    family = "RT-DETR"
+    resize = "stretch"
     any_size = False  # it is trained on stretched pictures, and its position codes are traced for one size
     stride = 32
     end_to_end = True
@@ -153,8 +183,12 @@ class Detr(Source):
     def __init__(self, model: Any) -> None:
         super().__init__()
         head = model.model[-1]
-        head.shapes, head.export, head.dynamic = [], False, False
-        self.original, self.fused, self.classes = model, deepcopy(model).fuse(verbose=False), head.nc
+        head.shapes = []  # the saved anchors are stale
+        head.export = False
+        head.dynamic = False
+        self.original = model
+        self.fused = deepcopy(model).fuse(verbose=False)
+        self.classes = head.nc
 
     def forward(self, images: torch.Tensor) -> list[torch.Tensor]:
         boxes, logits = self.fused.model[-1](head_inputs(self.fused.model, images))[1][:2]
@@ -166,7 +200,8 @@ class Detr(Source):
         return QueryHead(outputs[0], outputs[1], queries, self.classes, canvas)
 
     def reference(self, images: torch.Tensor) -> list[torch.Tensor]:
-        rows, (height, width) = self.original(images)[0], images.shape[2:]
+        rows = self.original(images)[0]
+        height, width = images.shape[2:]
         return [corners(rows) * torch.tensor([width, height] * 2), _score_table(rows, self.classes)]
 
 

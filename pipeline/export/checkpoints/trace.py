@@ -17,9 +17,8 @@ from pipeline.export import sizes
 from pipeline.export.check import TRACED_BATCH, Reference
 from pipeline.export.checkpoints import classic, modern
 from pipeline.export.checkpoints.classic.layers import Model
-from pipeline.export.checkpoints.load import load
-from pipeline.export.checkpoints.source import Source
-from pipeline.export.checkpoints.unpickle import EXPORT_IT_YOURSELF
+from pipeline.export.checkpoints.load import EXPORT_IT_YOURSELF, load
+from pipeline.export.checkpoints.traceable import Traceable
 from pipeline.export.heads.base import Network
 from pipeline.export.simplify import simplify
 from pipeline.export.sizes import Size
@@ -32,6 +31,17 @@ log = logging.getLogger("pipeline")
 def open_checkpoint(
     path: Path, size: Size | None = None, aspect: bool = False, nms_free: bool = False
 ) -> tuple[Network, Reference]:
+    """Load a checkpoint and trace it up to its head's raw outputs.
+
+    Args:
+        path: the checkpoint.
+        size: the canvas. None takes the size that the model was trained at.
+        aspect: also take smaller canvases.
+        nms_free: take the head that needs no NMS, and refuse a model that has none.
+
+    Returns:
+        The network, and a function that gives the untouched model's predictions, to check the export against.
+    """
     try:
         with torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the tracer warns of every constant; the self-check is the judge
@@ -45,38 +55,54 @@ def open_checkpoint(
 
 def _open(path: Path, size: Size | None, aspect: bool, nms_free: bool) -> tuple[Network, Reference]:
     checkpoint = load(path)
-    model = checkpoint.model
-    channels = next((layer.in_channels for layer in model.modules() if isinstance(layer, torch.nn.Conv2d)), 0)
-    if channels not in (3, 12):  # 12 behind a layer that moves 2x2 blocks into channels
-        raise PipelineError(f"{path} takes {channels}-channel images. Only RGB models can be exported.")
-    source = (classic.Classic(model) if isinstance(model, Model) else modern.source(model, nms_free)).eval()
-    if nms_free and not source.end_to_end:
-        cause = "only YOLOv10, YOLO26 and RT-DETR have one"
-        if source.family in ("YOLOv10", "YOLO26"):
-            cause = "it was fused or trained without it"
-        raise PipelineError(f"{path} has no NMS-free head: {cause}. Leave out {option('nms', 'none')}.")
-    size = sizes.aligned(size, source.stride) if size else _default_size(checkpoint.trained_size, source.stride)
-    smaller = sizes.smaller_canvases(size, source.stride) if aspect else ()
-    if aspect and not (smaller and source.any_size):
-        raise PipelineError(f"{source.family} at {sizes.show_size(size)} takes no smaller canvas. Leave out --aspect.")
-    canvas = Canvas(*size, resize=source.resize, smaller=smaller)
+    model = _traceable(path, checkpoint.model, nms_free)
+    canvas = _canvas(model, size or _default_size(checkpoint.trained_size, model.stride), aspect)
 
     def reference(images: np.ndarray) -> list[np.ndarray]:
         with torch.no_grad():
-            return [tensor.numpy() for tensor in source.reference(torch.from_numpy(images))]
+            return [tensor.numpy() for tensor in model.reference(torch.from_numpy(images))]
 
-    graph = to_graph(simplify(_trace(source, canvas)))
-    names = _names(getattr(model, "names", None), source.classes)
-    return Network(graph, source.head(list(graph.outputs), canvas), source.family, names, canvas), reference
+    graph = to_graph(simplify(_trace(model, canvas)))
+    head = model.head(list(graph.outputs), canvas)
+    names = _names(getattr(checkpoint.model, "names", None), model.classes)
+    return Network(graph, head, model.family, names, canvas), reference
+
+
+def _traceable(path: Path, loaded: Any, nms_free: bool) -> Traceable:
+    channels = next((layer.in_channels for layer in loaded.modules() if isinstance(layer, torch.nn.Conv2d)), 0)
+    if channels not in (3, 12):  # 12 behind a layer that moves 2x2 blocks into channels
+        raise PipelineError(f"{path} takes {channels}-channel images. Only RGB models can be exported.")
+    model = classic.Classic(loaded) if isinstance(loaded, Model) else modern.traceable(loaded, nms_free)
+    if nms_free and not model.end_to_end:
+        cause = "only YOLOv10, YOLO26 and RT-DETR have one"
+        if model.family in ("YOLOv10", "YOLO26"):
+            cause = "it was fused or trained without it"
+        raise PipelineError(f"{path} has no NMS-free head: {cause}. Leave out {option('nms', 'none')}.")
+    return model.eval()
+
+
+def _canvas(model: Traceable, size: Size, aspect: bool) -> Canvas:
+    size = sizes.aligned(size, model.stride)
+    if not aspect:
+        return Canvas(*size, resize=model.resize)
+    smaller = sizes.smaller_canvases(size, model.stride)
+    if not (smaller and model.any_size):
+        raise PipelineError(
+            f"{model.family} at {sizes.show_size(size)} takes no smaller canvas. Leave out {option('aspect')}."
+        )
+    return Canvas(*size, resize=model.resize, smaller=smaller)
 
 
 def _default_size(trained: object, stride: int) -> Size:
     sides: list[Any] = list(trained) if isinstance(trained, list | tuple) else [trained]
-    known = len(sides) in (1, 2) and all(isinstance(side, int) and 0 < side <= sizes.MAX_SIDE for side in sides)
-    # The trainers take the larger of two sides, and round it up to the stride.
-    size = sizes.round_up((max(sides), max(sides)) if known else sizes.DEFAULT_SIZE, stride)
-    reason = "as the checkpoint was trained" if known else "since the checkpoint does not note its training size"
-    log.info("Size %s, %s (--imgsz changes it)", sizes.show_size(size), reason)
+    if len(sides) in (1, 2) and all(isinstance(side, int) and 0 < side <= sizes.MAX_SIDE for side in sides):
+        size = (max(sides), max(sides))  # the trainers take the larger of two sides, and round it up to the stride
+        reason = "as the checkpoint was trained"
+    else:
+        size = sizes.DEFAULT_SIZE
+        reason = "since the checkpoint does not note its training size"
+    size = sizes.round_up(size, stride)
+    log.info("Size %s, %s (%s changes it)", sizes.show_size(size), reason, option("imgsz"))
     return size
 
 
@@ -87,12 +113,13 @@ def _names(stored: object, count: int) -> tuple[str, ...]:
         names = ()
     if len(names) == count:
         return names
-    log.warning("warning: the checkpoint does not name its %d classes, so they are numbered. See --names.", count)
+    message = "warning: the checkpoint does not name its %d classes, so they are numbered. See %s."
+    log.warning(message, count, option("names"))
     return numbered(count)
 
 
 class _ChunksAsSplits(torch.overrides.TorchFunctionMode):
-    """`chunk` exports as shape arithmetic and slices; a `split` of the channels is one node."""
+    """Traces `chunk` of the channels as `split`, which is one node where `chunk` is shape arithmetic and slices."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.chunk and args[2:] == (1,):
@@ -101,15 +128,15 @@ class _ChunksAsSplits(torch.overrides.TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _trace(source: Source, canvas: Canvas) -> onnx.ModelProto:
+def _trace(model: Traceable, canvas: Canvas) -> onnx.ModelProto:
     axes = {0: "batch", 2: "height", 3: "width"} if canvas.smaller else {0: "batch"}
     file: Any = io.BytesIO()
     example = torch.zeros(TRACED_BATCH, 3, canvas.height, canvas.width)
-    if not source.any_size:
-        source(example)  # fills its tables for this size, which are then traced as constants
+    if not model.any_size:
+        model(example)  # fills its tables for this size, which are then traced as constants
     with _ChunksAsSplits():
         torch.onnx.export(
-            source,
+            model,
             (example,),
             file,
             input_names=[INPUT],
@@ -117,8 +144,8 @@ def _trace(source: Source, canvas: Canvas) -> onnx.ModelProto:
             opset_version=OPSET,
             dynamo=False,  # the newer exporter writes an invalid graph at this opset
         )
-    model = onnx.load_from_string(file.getvalue())
-    for output in model.graph.output:
+    traced = onnx.load_from_string(file.getvalue())
+    for output in traced.graph.output:
         for dimension in output.type.tensor_type.shape.dim:
             dimension.ClearField("dim_param")  # the tracer's made-up symbols would hide the true sizes
-    return model
+    return traced

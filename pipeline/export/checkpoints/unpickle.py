@@ -1,87 +1,151 @@
 """The first half of loading: a checkpoint as inert records.
 
-torch's `weights_only` unpickler would still call the constructor of any class that it is told to allow, with
-arguments from the file. So it never gets a real one: each allowed name is bound to a `Record` that only keeps data.
+A pickle is a program that looks up names and calls them. Here no name is looked up, not even one of torch's: each
+becomes a `Record`, and calling or filling a record only takes notes. So whatever a file holds, reading it runs nothing.
 """
 
+import io
 import pickle
-import re
-import warnings
 import zipfile
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-import numpy as np
 import torch
 
 from pipeline.errors import PipelineError
 from pipeline.files import refuse_lfs_pointer
 
-EXPORT_IT_YOURSELF = "Export it to ONNX with the code that trained it, and give that file to this command."
+# Nothing that a trainer saves needs these. They would do no harm here, but they would in any other program.
+_COMMAND_MODULES = {"os", "posix", "nt", "sys", "subprocess"}
+_COMMAND_FUNCTIONS = {"builtins.eval", "builtins.exec"}
 
-# What trainers save beside the layers: settings, paths, losses and arrays. None of it is ever rebuilt.
-_BAGGAGE = re.compile(
-    r"numpy\.(dtype|ndarray|_?core\.multiarray\._reconstruct)|argparse\.Namespace|types\.SimpleNamespace"
-    r"|pathlib\.(_local\.)?\w*Path|torch\.nn\.modules\.loss\.\w+|dill\._dill\._create_array|builtins\.(range|slice)"
-    r"|ultralytics\.(yolo\.)?utils\.(IterableSimpleNamespace|(loss|tal)\.\w+)|ultralytics\.models\.utils\.\w+\.\w+"
-)
-_FORWARDS = ("forward", "forward_fuse", "forward_split", "fuseforward")
+_STORAGE_TYPES = {
+    "torch.BFloat16Storage": torch.bfloat16,
+    "torch.BoolStorage": torch.bool,
+    "torch.ByteStorage": torch.uint8,
+    "torch.CharStorage": torch.int8,
+    "torch.DoubleStorage": torch.float64,
+    "torch.FloatStorage": torch.float32,
+    "torch.HalfStorage": torch.float16,
+    "torch.IntStorage": torch.int32,
+    "torch.LongStorage": torch.int64,
+    "torch.ShortStorage": torch.int16,
+}
 
 
 class Record:
-    """What the file says about one object."""
+    """What the file says about one object: the name that makes it, and what it is given."""
 
-    pickled_as = ""
-    arguments: tuple[Any, ...] = ()
-    state: Any = None
+    def __init__(self, name: str, arguments: tuple[Any, ...] | None = None) -> None:
+        self.name = name
+        self.arguments = arguments  # None for the class or function itself
+        self.state: Any = None  # usually the object's attributes
+        self.entries: dict[Any, Any] = {}  # if it is a kind of dict
 
-    def __init__(self, *arguments: Any) -> None:
-        self.arguments = arguments
+    def __call__(self, *arguments: Any) -> "Record":
+        if self.name == "dill._dill._load_type":  # dill's way to name a built-in type
+            return Record(f"builtins.{arguments[0]:s}")
+        return Record(self.name, arguments)
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.entries[key] = value
 
-@dataclass(frozen=True)
-class Forward:
-    """Stands for a layer's method. Fusing a layer replaces its `forward`, and pickle saves that as a `getattr`."""
-
-    name: str
-
-
-def unpickle(path: Path, is_layer: Callable[[str], bool]) -> Any:
-    """The file's content, with a `Record` for each layer. A name that is neither layer nor baggage is refused."""
-    _check_container(path)
-    try:
-        names = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
-        unknown = [name for name in names if not (name in _STAND_INS or _BAGGAGE.fullmatch(name) or is_layer(name))]
-        if unknown:
-            raise _refusal(path, unknown)
-        allowed: list[Any] = [(_STAND_INS.get(n) or type("Record", (Record,), {"pickled_as": n}), n) for n in names]
-        with torch.serialization.safe_globals(allowed), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return torch.load(path, map_location="cpu", weights_only=True)
-    except (PipelineError, MemoryError):
-        raise
-    except Exception as error:  # a damaged pickle can fail in any way
-        cause = (error.__context__ if isinstance(error, pickle.UnpicklingError) else None) or error
-        raise PipelineError(
-            f"{path} is damaged, or not saved by torch.save with its defaults ({cause!s:.200}). Copy or save it again."
-        ) from error
+    def append(self, element: Any) -> None:
+        """Accept the elements of a kind of list. No layer holds one, so they are not kept."""
 
 
-def _refusal(path: Path, names: list[str]) -> PipelineError:
-    if any(
-        re.search(r"\.(Classify|ClassificationModel)$|^(torchvision\.models|timm)\.(?!detection)", n) for n in names
-    ):
-        return PipelineError(f"{path} is an image classifier, which finds no boxes. Use a detection checkpoint.")
-    listed = ", ".join(ascii(name[:80])[1:-1] for name in names[:6]) + (" and more" if len(names) > 6 else "")
-    return PipelineError(
-        f"{path} needs {listed}, which is not among the known layers, and code in a checkpoint is never run. "
-        f"If you trust the file: {EXPORT_IT_YOURSELF}"
-    )
+class _CommandError(Exception):
+    """The pickle names something that runs commands. The message is that name."""
+
+
+class _InertUnpickler(pickle._Unpickler):
+    """The standard library's unpickler in its Python form, which lets us replace the instructions that make objects."""
+
+    def find_class(self, module: str, name: str) -> Record:
+        if module == "__builtin__":  # torch.save writes Python 2's names
+            module = "builtins"
+        full_name = f"{module}.{name}"
+        if module in _COMMAND_MODULES or full_name in _COMMAND_FUNCTIONS:
+            raise _CommandError(shown_name(full_name))
+        return Record(full_name)
+
+    def persistent_load(self, identifier: Any) -> Record:
+        _, storage_type, key, *_ = identifier
+        return Record("storage", (storage_type, key))
+
+    def _new_object(self: Any) -> None:
+        self.load_reduce()
+
+    def _new_object_with_keywords(self: Any) -> None:
+        self.stack.pop()
+        self.load_reduce()
+
+    def _registered_object(self) -> None:
+        raise pickle.UnpicklingError("it uses an extension code")  # pickle may answer those without `find_class`
+
+    dispatch: ClassVar[dict[int, Any]] = {
+        **pickle._Unpickler.dispatch,
+        pickle.NEWOBJ[0]: _new_object,
+        pickle.NEWOBJ_EX[0]: _new_object_with_keywords,
+        pickle.EXT1[0]: _registered_object,
+        pickle.EXT2[0]: _registered_object,
+        pickle.EXT4[0]: _registered_object,
+    }
+
+
+class Archive:
+    """A file written by `torch.save`: a zip archive with one pickle, and the numbers of its tensors beside that.
+
+    Attributes:
+        content: what was saved, as numbers, text, lists, tuples, dicts and records.
+    """
+
+    def __init__(self, path: Path) -> None:
+        _check_container(path)
+        self._path = path
+        self._storages: dict[tuple[str, str], torch.Tensor] = {}
+        try:
+            self._reader: Any = torch.PyTorchFileReader(io.BytesIO(path.read_bytes()))
+            if self._reader.has_record("byteorder") and self._reader.get_record("byteorder") != b"little":
+                raise ValueError("its numbers are not little-endian")
+            self.content = _InertUnpickler(io.BytesIO(self._reader.get_record("data.pkl")), encoding="utf-8").load()
+        except _CommandError as error:
+            raise PipelineError(
+                f"{path} needs {error}, which reaches the operating system. No trainer saves that. "
+                "Nothing was run here; do not open the file with another program."
+            ) from None
+        except MemoryError:
+            raise
+        except Exception as error:  # a damaged pickle can fail in any way
+            raise self._damaged(error) from error
+
+    def tensor(self, arguments: tuple[Any, ...]) -> torch.Tensor:
+        """The tensor for the arguments of `_rebuild_tensor_v2`. torch checks that it lies within its storage."""
+        try:
+            storage, offset, shape, strides, *_ = arguments
+            storage_type, key = storage.arguments
+            return self._storage(storage_type.name, key).as_strided(shape, strides, offset)
+        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+            raise self._damaged(error) from error
+
+    def _storage(self, storage_type: str, key: str) -> torch.Tensor:
+        if (storage_type, key) not in self._storages:
+            dtype = _STORAGE_TYPES[storage_type]
+            data = bytearray(self._reader.get_record(f"data/{key:s}"))
+            numbers = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
+            self._storages[storage_type, key] = numbers
+        return self._storages[storage_type, key]
+
+    def _damaged(self, error: Exception) -> PipelineError:
+        return PipelineError(f"{self._path} is damaged ({error!r:.200}). Copy or save it again.")
+
+
+def shown_name(name: str) -> str:
+    """A name from a file, short and without control codes."""
+    return ascii(name[:80])[1:-1]
 
 
 def _check_container(path: Path) -> None:
@@ -104,30 +168,3 @@ def _check_container(path: Path) -> None:
         raise PipelineError(f"{path} is TorchScript, which is code. Export the checkpoint that it was made from.")
     if "data.pkl" not in members:
         raise PipelineError(f"{path} is a zip archive, but no PyTorch checkpoint. Unpack it and give the .pt file.")
-
-
-def _getattr(owner: object, name: str) -> Forward:
-    if name not in _FORWARDS:
-        raise ValueError(f"it asks for the attribute {name!r:.60}, which is never looked up")
-    return Forward(name)
-
-
-def _scalar(dtype: Record, data: bytes) -> Any:
-    """A NumPy number as a Python one."""
-    code = dtype.arguments[0]
-    return np.frombuffer(data, code)[0].item() if re.fullmatch(r"[biuf][1248]", code) else None
-
-
-def _dill_type(name: str) -> type:
-    """Ultralytics used to save through dill where it was installed, and that spells `set` in this way."""
-    if name != "set":
-        raise ValueError(f"it asks for the type {name!r:.60}")
-    return set
-
-
-_STAND_INS: dict[str, Callable[..., Any]] = {
-    "builtins.getattr": _getattr,
-    "numpy.core.multiarray.scalar": _scalar,
-    "numpy._core.multiarray.scalar": _scalar,
-    "dill._dill._load_type": _dill_type,
-}

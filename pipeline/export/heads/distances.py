@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.export.heads.base import Chosen, Decoded, Head, cell_table
+from pipeline.export.heads.base import Decoded, Head, TopAnchors, cell_table
 from pipeline.graph.ops import Ops, Tensor
 from pipeline.spec import Canvas
 
@@ -25,13 +25,14 @@ class DistanceHead(Head):
         best = [ops.reduce("ReduceMax", level, 1, keepdims=True) for level in self.class_maps]
         return ops.concat([ops("Reshape", level, [0, -1]) for level in best], axis=1)
 
-    def decode(self, ops: Ops, chosen: Chosen) -> Decoded:
-        distances = chosen.cells(self.box_maps, 4 * self.bins)
+    def decode(self, ops: Ops, top: TopAnchors) -> Decoded:
+        distances = top.cells(self.box_maps, 4 * self.bins)
         if self.bins > 1:
             weights = ops("Softmax", ops("Reshape", distances, [0, -1, 4, self.bins]), axis=3)
             distances = ops.reduce("ReduceSum", ops("Mul", weights, np.arange(self.bins, dtype=np.float32)), 3)
-        cells = chosen.grid(self.box_maps, [cell_table(self.canvas, stride) for stride in self.strides])
-        centre, stride = ops("Add", ops.slice(cells, 0, 2), 0.5), ops.slice(cells, 2, 3)
+        cells = top.grid(self.box_maps, [cell_table(self.canvas, stride) for stride in self.strides])
+        centre = ops("Add", ops.slice(cells, 0, 2), 0.5)
+        stride = ops.slice(cells, 2, 3)
         sides = ops("Add", ops.concat([centre, centre]), ops("Mul", distances, [-1.0, -1.0, 1.0, 1.0]))
-        classes = ops("ArgMax", chosen.cells(self.class_maps, self.classes), axis=2, keepdims=0)
-        return Decoded(ops("Mul", sides, stride), ops("Sigmoid", chosen.rank), classes)
+        classes = ops("ArgMax", top.cells(self.class_maps, self.classes), axis=2, keepdims=0)
+        return Decoded(ops("Mul", sides, stride), ops("Sigmoid", top.rank), classes)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.export.heads.base import Chosen, Decoded, Head
+from pipeline.export.heads.base import Decoded, Head, TopAnchors
 from pipeline.graph.ops import Ops, Tensor
 from pipeline.spec import Canvas
 
@@ -19,7 +19,8 @@ class OneToOneHead(Head):
     end_to_end = True
 
     def __post_init__(self) -> None:
-        self.task, self.extras = self.inner.task, self.inner.extras
+        self.task = self.inner.task
+        self.extras = self.inner.extras
 
     def anchors(self, height: int, width: int) -> int:
         return self.inner.anchors(height, width)
@@ -27,16 +28,16 @@ class OneToOneHead(Head):
     def rank(self, ops: Ops) -> Tensor:
         return self.inner.rank(ops)
 
-    def decode(self, ops: Ops, chosen: Chosen) -> Decoded:
-        found = self.inner.decode(ops, chosen)
-        rows, logits, classes = best_pairs(ops, chosen, chosen.cells(self.class_maps, self.classes), self.classes)
+    def decode(self, ops: Ops, top: TopAnchors) -> Decoded:
+        found = self.inner.decode(ops, top)
+        rows, logits, classes = best_pairs(ops, top, top.cells(self.class_maps, self.classes), self.classes)
         extras = take(ops, found.extras, rows, self.extras) if self.extras else None
         return Decoded(take(ops, found.boxes, rows, 4), ops("Sigmoid", logits), classes, extras, found.protos)
 
 
 @dataclass
 class QueryHead(Head):
-    """RT-DETR."""
+    """RT-DETR: a fixed number of queries, each with a box and class logits."""
 
     boxes: Tensor  # [B,queries,4]: centre and size, as shares of the canvas
     logits: Tensor  # [B,queries,classes]
@@ -51,20 +52,23 @@ class QueryHead(Head):
     def rank(self, ops: Ops) -> Tensor:
         return ops.reduce("ReduceMax", self.logits, 2)
 
-    def decode(self, ops: Ops, chosen: Chosen) -> Decoded:
-        rows, logits, classes = best_pairs(ops, chosen, chosen.rows(self.logits, self.classes), self.classes)
+    def decode(self, ops: Ops, top: TopAnchors) -> Decoded:
+        rows, logits, classes = best_pairs(ops, top, top.rows(self.logits, self.classes), self.classes)
         sides = np.array([self.canvas.width, self.canvas.height] * 2, np.float32)
-        boxes = ops("Mul", take(ops, chosen.rows(self.boxes, 4), rows, 4), sides)
+        boxes = ops("Mul", take(ops, top.rows(self.boxes, 4), rows, 4), sides)
         return Decoded(ops.corners(ops.slice(boxes, 0, 2), ops.slice(boxes, 2, 4)), ops("Sigmoid", logits), classes)
 
 
-def best_pairs(ops: Ops, chosen: Chosen, table: Tensor, classes: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Rows, values and classes of the K best in `table` [B,K,classes]. No other anchor can hold a better one."""
-    count = chosen.index.inputs[0].inputs[1]  # the first TopK's K, which can be changed in a finished graph
-    best, index = ops("TopK", ops("Reshape", table, [0, -1]), count, axis=1, outputs=2)
+def best_pairs(ops: Ops, top: TopAnchors, table: Tensor, classes: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows, values and classes of the K best entries of `table` [B,K,classes].
+
+    No anchor outside the top K can hold a better entry.
+    """
+    best, index = ops("TopK", ops("Reshape", table, [0, -1]), top.count, axis=1, outputs=2)
     rows = ops("Div", index, classes)
     return rows, best, ops("Sub", index, ops("Mul", rows, classes))
 
 
 def take(ops: Ops, tensor: Tensor, rows: Tensor, columns: int) -> Tensor:
+    """For each image, the `rows` [B,K] of `tensor` [B,K,columns]."""
     return ops("GatherElements", tensor, ops("Tile", ops("Unsqueeze", rows, [2]), [1, 1, columns]), axis=1)

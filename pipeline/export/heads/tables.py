@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from pipeline.export.heads.base import Chosen, Decoded, Head
+from pipeline.export.heads.base import Decoded, Head, TopAnchors, ones_like
 from pipeline.export.heads.pairs import best_pairs, take
 from pipeline.graph.ops import Ops, Tensor
 from pipeline.spec import Task
@@ -41,7 +41,7 @@ class Table:
         return replace(self, start=start, stop=stop)
 
     def read(self, ops: Ops) -> Tensor:
-        """[B,A,columns]."""
+        """The table as one tensor [B,A,columns]."""
         parts = []
         for piece in self.pieces:
             tensor = _output(ops, piece.name)
@@ -71,7 +71,8 @@ class Coding:
             if not self.centred:
                 boxes = ops("Add", boxes, anchors)
         if self.centred:
-            centre, size = ops.slice(boxes, 0, 2), ops.slice(boxes, 2, 4)
+            centre = ops.slice(boxes, 0, 2)
+            size = ops.slice(boxes, 2, 4)
             if anchors is not None:
                 unit = ops.slice(anchors, 2, 4)
                 centre = ops("Add", ops("Mul", centre, unit), ops.slice(anchors, 0, 2))
@@ -81,11 +82,15 @@ class Coding:
             boxes = ops("Gather", boxes, [1, 0, 3, 2], axis=2)
         if self.scale != (1, 1):
             boxes = ops("Mul", boxes, np.array(self.scale * 2, np.float32))
-        return ops("Min", ops("Relu", boxes), np.array(self.limit * 2, np.float32)) if self.limit else boxes
+        if self.limit:
+            boxes = ops("Min", ops("Relu", boxes), np.array(self.limit * 2, np.float32))
+        return boxes
 
 
 @dataclass
 class TableHead(Head):
+    """Reads boxes, scores and what else the task needs from the outputs of a graph."""
+
     boxes: Table
     scores: Table
     coding: Coding
@@ -99,64 +104,73 @@ class TableHead(Head):
     protos: str | None = None
 
     def __post_init__(self) -> None:
-        if self.further:
-            self.extras = self.further.columns * 3 // 2 if self.flat_points else self.further.columns
+        if self.further and self.flat_points:
+            self.extras = self.further.columns * 3 // 2
+        elif self.further:
+            self.extras = self.further.columns
 
     @property
     def tensors(self) -> list[str]:
         """The graph outputs that it reads."""
         names = [piece.name for table in (self.boxes, self.scores) for piece in table.pieces]
-        return list(dict.fromkeys([*names, *filter(None, [self.protos])]))
+        if self.protos:
+            names.append(self.protos)
+        return list(dict.fromkeys(names))
 
     def anchors(self, height: int, width: int) -> int:
         return self.boxes.rows
 
     def rank(self, ops: Ops) -> Tensor:
-        return self._weigh(ops, ops.reduce("ReduceMax", self._activate(ops, self.scores.read(ops)), 2, True), True)
+        best = ops.reduce("ReduceMax", self._activate(ops, self.scores.read(ops)), 2, keepdims=True)
+        return ops("Squeeze", self._times_objectness(ops, best), [2])
 
-    def decode(self, ops: Ops, chosen: Chosen) -> Decoded:
+    def decode(self, ops: Ops, top: TopAnchors) -> Decoded:
         def rows(table: Table) -> Tensor:
-            return chosen.rows(table.read(ops), table.columns)
+            return top.rows(table.read(ops), table.columns)
 
-        anchors = None if self.coding.anchors is None else chosen.table(self.coding.anchors)
+        anchors = None if self.coding.anchors is None else top.table(self.coding.anchors)
         boxes = self.coding.corners(ops, rows(self.boxes), anchors)
         extras = self._extras(ops, rows(self.further)) if self.further else None
         protos = _output(ops, self.protos) if self.protos else None
         table = self._activate(ops, rows(self.scores))
         if not self.end_to_end:
-            return Decoded(boxes, chosen.rank, ops("ArgMax", table, axis=2, keepdims=0), extras, protos)
-        picked, scores, classes = best_pairs(ops, chosen, table, self.scores.columns)
+            return Decoded(boxes, top.rank, ops("ArgMax", table, axis=2, keepdims=0), extras, protos)
+        picked, scores, classes = best_pairs(ops, top, table, self.scores.columns)
         extras = None if extras is None else take(ops, extras, picked, self.extras)
         return Decoded(take(ops, boxes, picked, 4), scores, classes, extras, protos)
 
     def everything(self, ops: Ops) -> list[Tensor]:
         """All anchors' boxes and class scores, then extras and prototypes: what a `Reference` returns."""
         anchors = None if self.coding.anchors is None else ops.constant(self.coding.anchors[None])
-        return [
-            self.coding.corners(ops, self.boxes.read(ops), anchors),
-            self._weigh(ops, self._activate(ops, self.scores.read(ops)), False),
-            *([self._extras(ops, self.further.read(ops))] if self.further else []),
-            *([_output(ops, self.protos)] if self.protos else []),
-        ]
+        boxes = self.coding.corners(ops, self.boxes.read(ops), anchors)
+        scores = self._times_objectness(ops, self._activate(ops, self.scores.read(ops)))
+        tensors = [boxes, scores]
+        if self.further:
+            tensors.append(self._extras(ops, self.further.read(ops)))
+        if self.protos:
+            tensors.append(_output(ops, self.protos))
+        return tensors
 
     def _activate(self, ops: Ops, scores: Tensor) -> Tensor:
-        if self.activation:
-            scores = ops("Softmax", scores, axis=2) if self.activation == "Softmax" else ops("Sigmoid", scores)
+        if self.activation == "Softmax":
+            scores = ops("Softmax", scores, axis=2)
+        elif self.activation == "Sigmoid":
+            scores = ops("Sigmoid", scores)
         if self.background >= 0:
             scores = ops("Mul", scores, (np.arange(self.scores.columns) != self.background).astype(np.float32))
         return scores
 
-    def _weigh(self, ops: Ops, scores: Tensor, squeeze: bool) -> Tensor:
-        if self.objectness:
-            scores = ops("Mul", scores, self.objectness.read(ops))
-        return ops("Squeeze", scores, [2]) if squeeze else scores
+    def _times_objectness(self, ops: Ops, scores: Tensor) -> Tensor:
+        if self.objectness is None:
+            return scores
+        return ops("Mul", scores, self.objectness.read(ops))
 
     def _extras(self, ops: Ops, values: Tensor) -> Tensor:
         if not self.flat_points:
             return values
         points = ops("Reshape", values, [0, 0, -1, 2])
-        sure = ops("Add", ops("Mul", ops.slice(points, 0, 1), 0.0), 1.0)
-        return ops("Reshape", ops.concat([points, sure]), [0, 0, self.extras])
+        confidence = ones_like(ops, ops.slice(points, 0, 1))
+        return ops("Reshape", ops.concat([points, confidence]), [0, 0, self.extras])
 
 
 def _output(ops: Ops, name: str) -> Tensor:

@@ -164,9 +164,9 @@ def test_a_plain_tensorrt_client(exported, built):
     tensors = {
         "images": torch.from_numpy(pixels / np.float32(255)).repeat(2, 1, 1, 1).cuda(),
         "num_dets": torch.zeros(2, 1, dtype=torch.int32, device="cuda"),
-        "det_boxes": torch.zeros(2, 100, 4, device="cuda"),
-        "det_scores": torch.zeros(2, 100, device="cuda"),
-        "det_classes": torch.zeros(2, 100, dtype=torch.int32, device="cuda"),
+        "det_boxes": torch.zeros(2, 1000, 4, device="cuda"),
+        "det_scores": torch.zeros(2, 1000, device="cuda"),
+        "det_classes": torch.zeros(2, 1000, dtype=torch.int32, device="cuda"),
     }
     context = engine.create_execution_context()
     assert context.set_input_shape("images", (2, 3, 256, 320))

@@ -55,7 +55,7 @@ def test_a_published_name_is_fetched_once(server, name, address):
 
 def test_export_by_name():
     assert main(["export", "yolov5n.pt"]) == 0
-    assert sorted(file.name for file in WEIGHTS.iterdir()) == ["yolov5n.onnx", "yolov5n.pt"]
+    assert sorted(file.name for file in WEIGHTS.glob("yolo*")) == ["yolov5n.onnx", "yolov5n.pt"]
 
 
 @pytest.mark.parametrize("fault", [{"status": 404}, {"cut": 5000}, {"body": b"<html>Please log in</html>"}])

@@ -1,8 +1,11 @@
 import argparse
+import collections
 import os
 import pathlib
+import random
 import subprocess
 import sys
+import types
 import warnings
 import zipfile
 
@@ -28,24 +31,125 @@ def model():
     return seeded.classic_model()
 
 
-def test_a_call_is_refused_by_name_and_not_made(model, tmp_path):
+class Options(dict):
+    """A dict with attributes, as several configuration libraries have."""
+
+    class Nested(list):
+        pass
+
+
+def leave_marker(path):
+    pathlib.Path(path).touch()
+
+
+def saved_and_loaded(content, folder, **options):
+    return load(seeded.save_classic(content, folder / "m.pt", **options))
+
+
+def assert_same_model(loaded, model):
+    images = torch.rand(1, 3, 32, 32)
+    torch.testing.assert_close(loaded(images), model(images), rtol=0, atol=0)
+
+
+def test_a_file_that_reaches_the_operating_system_is_refused_and_nothing_is_run(model, tmp_path):
     marker = tmp_path / "ran"
-    path = seeded.save_classic({"model": model, "note": Call(os.mkdir, str(marker))}, tmp_path / "m.pt")
     with pytest.raises(PipelineError, match=r"needs posix\.mkdir"):
-        load(path)
+        saved_and_loaded({"model": model, "note": Call(os.mkdir, str(marker))}, tmp_path)
+    assert not marker.exists()
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_settings_may_hold_anything_and_nothing_of_it_is_run(model, tmp_path, protocol):
+    marker = tmp_path / "ran"
+    settings = Options(
+        imgsz=96,
+        call=Call(leave_marker, str(marker)),
+        attribute=Call(getattr, nn.Conv2d, "__init__"),
+        generators=[np.random.default_rng(0), random.Random(0)],
+        containers=[Options.Nested([1, 2]), collections.deque([1]), collections.defaultdict(list, a=[1]), {b"a"}],
+        layer=MyAttention(),
+    )
+    model.args = settings
+    model.criterion = MyAttention()
+    checkpoint = saved_and_loaded({"model": model, "train_args": settings}, tmp_path, pickle_protocol=protocol)
+    assert (checkpoint.trained_size, checkpoint.model.args, marker.exists()) == (96, None, False)
+    assert_same_model(checkpoint.model, model)
+
+
+@pytest.mark.parametrize("size", [96, [64, 96]])
+def test_settings_in_omegaconf(model, tmp_path, size):
+    model.args = pytest.importorskip("omegaconf").OmegaConf.create({"imgsz": size, "data": "coco.yaml"})
+    assert saved_and_loaded({"model": model, "train_args": model.args}, tmp_path).trained_size == size
+
+
+def test_a_stock_checkpoint_with_augmentations_in_its_settings(exported):
+    assert exported(data("cases", "augmentations-in-settings.pt")).is_file()
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        lambda model, value: setattr(model.model[0].conv, "helper", {"deep": [value]}),
+        lambda model, value: vars(model.model[0]).update(forward=value),
+        lambda model, value: vars(model).update(forward=value),
+        lambda model, value: model.model[0].register_forward_hook(value),
+        lambda model, value: model.register_forward_pre_hook(value),
+        lambda model, value: model._modules.update(extra=value),
+    ],
+    ids=["attribute", "method", "model's method", "hook", "model's hook", "further layer"],
+)
+def test_an_unknown_name_in_the_model_is_refused_and_not_run(model, tmp_path, plant):
+    marker = tmp_path / "ran"
+    model.args = Call(leave_marker, str(marker))  # being among the settings too does not excuse it
+    plant(model, model.args)
+    with pytest.raises(PipelineError, match=r"needs [\w.]*leave_marker"):
+        saved_and_loaded({"model": model}, tmp_path)
     assert not marker.exists()
 
 
 def test_getattr_reaches_nothing_but_a_forward_method(model, tmp_path):
-    path = seeded.save_classic({"model": model, "note": Call(getattr, nn.Conv2d, "__init__")}, tmp_path / "m.pt")
-    with pytest.raises(PipelineError, match="'__init__', which is never looked up"):
-        load(path)
+    model.model[0].forward = Call(getattr, nn.Conv2d, "__init__")
+    with pytest.raises(PipelineError, match=r"needs builtins\.getattr"):
+        saved_and_loaded(model, tmp_path)
+
+
+def test_a_fused_model_as_dill_spells_it(model, tmp_path, monkeypatch):
+    """dill names built-in types through a function of its own, and a bound method as a type, a function and a layer."""
+
+    def load_type(name):
+        raise AssertionError(f"{name} was looked up")
+
+    load_type.__module__, load_type.__qualname__ = "dill._dill", "_load_type"
+    monkeypatch.setitem(sys.modules, "dill", types.ModuleType("dill"))
+    monkeypatch.setitem(sys.modules, "dill._dill", types.SimpleNamespace(_load_type=load_type))
+    first = model.model[0]
+    first.forward = Call(Call(load_type, "MethodType"), Call(getattr, type(first), "forward_fuse"), first)
+    first.kept = Call(Call(load_type, "set"), [1, 2])
+    loaded = saved_and_loaded({"model": model, "note": Call(load_type, "PartialType")}, tmp_path).model.model[0]
+    assert (vars(loaded)["forward"], loaded.kept) == (loaded.forward_fuse, {1, 2})
+
+
+def test_tensors_of_every_kind_come_back(model, tmp_path):
+    whole = torch.arange(24).view(4, 6)
+    tensors = [whole, whole[1:, 2::2].T, torch.tensor(3), torch.zeros(0, 2), torch.tensor([True]), whole.bfloat16()]
+    tensors[2].note = "with an attribute"
+    model.model[0].tensors = tensors
+    loaded = saved_and_loaded(model, tmp_path).model.model[0].tensors
+    torch.testing.assert_close(loaded, [*tensors[:-1], whole.float()])
+
+
+@pytest.mark.parametrize(("offset", "shape", "strides"), [(0, (5,), (1,)), (-1, (2,), (1,)), (0, (3,), (2**62,))])
+def test_a_tensor_that_lies_outside_its_storage(model, tmp_path, offset, shape, strides):
+    storage = torch.zeros(4)._typed_storage()
+    model.model[0].extra = Call(torch._utils._rebuild_tensor_v2, storage, offset, shape, strides, False, {})
+    with pytest.raises(PipelineError, match="damaged"):
+        saved_and_loaded(model, tmp_path)
 
 
 def test_an_allowed_class_is_never_constructed(model, tmp_path):
     # This constructor would raise.
-    path = seeded.save_classic({"model": model, "note": Call(nn.Conv2d, -1, -1, "x")}, tmp_path / "m.pt")
-    assert load(path).model.names == model.names
+    model.model[0].spare = Call(nn.Conv2d, -1, -1, "x")
+    assert saved_and_loaded(model, tmp_path).model.names == model.names
 
 
 def test_a_layer_gets_no_callables_hooks_or_replaced_methods(model, tmp_path):
@@ -165,7 +269,7 @@ assert "ultralytics" not in sys.modules
 open_checkpoint(Path(sys.argv[2]), (64, 64))
 assert not sys.modules["ultralytics.utils"].AUTOINSTALL
 """
-    files = [seeded.classic_checkpoint(tmp_path), data("weights", "yolov8n.pt")]
+    files = [seeded.classic_checkpoint(tmp_path), seeded.ultralytics_checkpoint(tmp_path, "yolov8n")]
     env = {k: v for k, v in os.environ.items() if not k.startswith("YOLO_")} | {"YOLO_CONFIG_DIR": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", program, *files], cwd=ROOT, env=env, capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")

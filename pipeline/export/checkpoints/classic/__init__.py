@@ -8,7 +8,7 @@ from torch import nn
 
 from pipeline.export.checkpoints.classic import layers
 from pipeline.export.checkpoints.classic.folding import fold, head_convolutions
-from pipeline.export.checkpoints.source import Source, corners, head_inputs
+from pipeline.export.checkpoints.traceable import Traceable, corners, head_inputs
 from pipeline.export.heads.anchors import AnchorHead
 from pipeline.graph.ops import Tensor
 from pipeline.spec import Canvas
@@ -31,10 +31,10 @@ _V7_ONLY: dict[str, type[nn.Module]] = {
     "models.common.DownC": layers.DownC,
     "models.common.ImplicitA": layers.Implicit,
     "models.common.ImplicitM": layers.Implicit,
-    "models.common.MP": layers.Pool,
+    "models.common.MP": layers.Pooling,
     "models.common.ReOrg": layers.ReOrg,
     "models.common.RepConv": layers.RepConv,
-    "models.common.SP": layers.Pool,
+    "models.common.SP": layers.Pooling,
     "models.common.SPPCSPC": layers.SPPCSPC,
     "models.common.Shortcut": layers.Shortcut,
     "models.yolo.IAuxDetect": layers.IDetect,
@@ -43,12 +43,15 @@ _V7_ONLY: dict[str, type[nn.Module]] = {
 LAYERS = _V5 | _V7_ONLY  # from the names in a pickle to our classes
 
 
-class Classic(Source):
+class Classic(Traceable):
+    """A YOLOv5 or YOLOv7 model, on this package's own layers."""
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         head = model.model[-1]
         v7 = any(type(layer) in _V7_ONLY.values() for layer in model.modules())
-        self.family, self.classes = "YOLOv7" if v7 else "YOLOv5", head.nc
+        self.family = "YOLOv7" if v7 else "YOLOv5"
+        self.classes = head.nc
         self.strides = [int(stride) for stride in head.stride]
         self.stride = max(self.strides)
         # Where `anchor_grid` is a buffer, it is what the original code decodes with; elsewhere it is a stale cache.
@@ -56,13 +59,16 @@ class Classic(Source):
         self.priors = pixels.reshape(len(self.strides), -1, 2)
         # With one class YOLOv7 never trains the class output, and scores by objectness alone.
         self.classless = v7 and head.nc == 1
-        self.original, self.folded = model, fold(deepcopy(model.model))
+        self.original = model
+        self.folded = fold(deepcopy(model.model))
         self.box_convs, self.class_convs = head_convolutions(head)
 
     def forward(self, images: torch.Tensor) -> list[torch.Tensor]:
         features = head_inputs(self.folded, images)
-        branches = [self.box_convs] if self.classless else [self.box_convs, self.class_convs]
-        return [conv(x) for branch in branches for conv, x in zip(branch, features, strict=False)]
+        maps = [conv(x) for conv, x in zip(self.box_convs, features, strict=False)]
+        if not self.classless:
+            maps += [conv(x) for conv, x in zip(self.class_convs, features, strict=False)]
+        return maps
 
     def head(self, outputs: list[Tensor], canvas: Canvas) -> AnchorHead:
         levels = len(self.strides)
@@ -72,9 +78,13 @@ class Classic(Source):
         levels = []
         for raw, stride, priors in zip(self.original(images), self.strides, self.priors, strict=True):
             y = raw.unflatten(1, (len(priors), -1)).movedim(2, -1).sigmoid()  # [B,anchors,H,W,5+classes]
-            cells = torch.stack(torch.meshgrid(torch.arange(y.shape[3]), torch.arange(y.shape[2]), indexing="xy"), -1)
-            centre, size = (2 * y[..., :2] - 0.5 + cells) * stride, (2 * y[..., 2:4]) ** 2 * priors[:, None, None]
-            scores = y[..., 4:5] if self.classless else y[..., 4:5] * y[..., 5:]
+            height, width = y.shape[2:4]
+            cells = torch.stack(torch.meshgrid(torch.arange(width), torch.arange(height), indexing="xy"), -1)
+            centre = (2 * y[..., :2] - 0.5 + cells) * stride
+            size = (2 * y[..., 2:4]) ** 2 * priors[:, None, None]
+            scores = y[..., 4:5]
+            if not self.classless:
+                scores = scores * y[..., 5:]
             levels.append(torch.cat([centre, size, scores], -1).flatten(1, 3))
         rows = torch.cat(levels, 1)
         return [corners(rows), rows[..., 4:]]

@@ -11,7 +11,7 @@ from pipeline.export.checkpoints.classic.layers import Conv, Focus, IDetect, ReO
 
 
 def fold(layers: Any) -> Any:
-    """Changes and returns a model's sequence of layers. Batch norms are left to the ONNX exporter."""
+    """Fold a model's sequence of layers in place, and return it. Batch norms are left to the ONNX exporter."""
     for layer in list(layers.modules()):
         if isinstance(layer, RepConv) and not hasattr(layer, "rbr_reparam"):
             layer.rbr_reparam = _merge_branches(layer)
@@ -28,43 +28,56 @@ def fold(layers: Any) -> Any:
 
 def head_convolutions(head: Any) -> tuple[nn.ModuleList, nn.ModuleList]:
     """Each level's last convolution as two: one for box and objectness, and one for the classes."""
-    boxes, classes = nn.ModuleList(), nn.ModuleList()
+    boxes = nn.ModuleList()
+    classes = nn.ModuleList()
     for level, conv in enumerate(head.m):
-        weight, bias = conv.weight, conv.bias
+        weight = conv.weight
+        bias = conv.bias
         if head.forward.__func__ is IDetect.forward:
-            shift, gain = head.ia[level].implicit.flatten(), head.im[level].implicit.flatten()
-            weight, bias = weight * gain.view(-1, 1, 1, 1), (bias + weight.flatten(1) @ shift) * gain
+            shift = head.ia[level].implicit.flatten()
+            gain = head.im[level].implicit.flatten()
+            bias = (bias + weight.flatten(1) @ shift) * gain
+            weight = weight * gain.view(-1, 1, 1, 1)
         channels = torch.arange(len(bias)).view(-1, 5 + head.nc)
-        for branch, chosen in ((boxes, channels[:, :5].flatten()), (classes, channels[:, 5:].flatten())):
-            branch.append(_with_weights(deepcopy(conv), weight[chosen], bias[chosen]))
+        box_channels = channels[:, :5].flatten()
+        class_channels = channels[:, 5:].flatten()
+        boxes.append(_with_weights(deepcopy(conv), weight[box_channels], bias[box_channels]))
+        classes.append(_with_weights(deepcopy(conv), weight[class_channels], bias[class_channels]))
     return boxes, classes
 
 
 def _with_weights(conv: nn.Conv2d, weight: Tensor, bias: Tensor | None) -> nn.Conv2d:
-    conv.weight, conv.bias = nn.Parameter(weight), None if bias is None else nn.Parameter(bias)
+    conv.weight = nn.Parameter(weight)
+    conv.bias = None if bias is None else nn.Parameter(bias)
     return conv
 
 
 def _only_the_next_reads_the_first(layers: Any) -> bool:
-    sources = [layer.f if isinstance(layer.f, list) else [layer.f] for layer in layers]
-    return [i for i, fed in enumerate(sources) if i and (0 in fed or -i in fed)] == [1]
+    readers = []
+    for index, layer in enumerate(layers[1:], 1):
+        inputs = layer.f if isinstance(layer.f, list) else [layer.f]
+        if 0 in inputs or -index in inputs:  # negative numbers count back from the layer
+            readers.append(index)
+    return readers == [1]
 
 
 def _merge_branches(layer: RepConv) -> nn.Conv2d:
+    """One 3x3 convolution that equals the sum of the layer's branches."""
     dense: Any = fuse_conv_bn_eval(*layer.rbr_dense)
-    points: list[Any] = [fuse_conv_bn_eval(*layer.rbr_1x1)]
+    pointwise: list[Any] = [fuse_conv_bn_eval(*layer.rbr_1x1)]
     if layer.rbr_identity is not None:
-        identity = nn.init.dirac_(torch.empty_like(points[0].weight), dense.groups)
-        points.append(fuse_conv_bn_eval(_with_weights(deepcopy(points[0]), identity, None), layer.rbr_identity))
-    weight = dense.weight + sum(nn.functional.pad(point.weight, (1, 1, 1, 1)) for point in points)
-    return _with_weights(dense, weight, dense.bias + sum(point.bias for point in points))
+        identity = nn.init.dirac_(torch.empty_like(pointwise[0].weight), dense.groups)
+        pointwise.append(fuse_conv_bn_eval(_with_weights(deepcopy(pointwise[0]), identity, None), layer.rbr_identity))
+    weight = dense.weight + sum(nn.functional.pad(conv.weight, (1, 1, 1, 1)) for conv in pointwise)
+    return _with_weights(dense, weight, dense.bias + sum(conv.bias for conv in pointwise))
 
 
 def _absorb_slicing(conv: Any) -> None:
-    """A convolution over 2x2 blocks that were moved into channels is one of twice the reach over the pixels."""
+    """Make a convolution that reads `ReOrg`'s output read the pixels, with twice the kernel, stride and padding."""
     outputs, inputs, height, width = conv.weight.shape
     weight = torch.empty(outputs, inputs // 4, 2 * height, 2 * width)
     for (row, column), part in zip(ReOrg.CORNERS, conv.weight.chunk(4, 1), strict=True):
         weight[:, :, row::2, column::2] = part
-    conv.stride, conv.padding = (tuple(2 * side for side in pair) for pair in (conv.stride, conv.padding))
+    conv.stride = tuple(2 * side for side in conv.stride)
+    conv.padding = tuple(2 * side for side in conv.padding)
     _with_weights(conv, weight, conv.bias)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipeline.export.checkpoints.source import head_inputs
+from pipeline.export.checkpoints.traceable import head_inputs
 
 
 class Conv(nn.Module):
@@ -29,7 +29,9 @@ class Conv(nn.Module):
 class Bottleneck(nn.Module):
     def __init__(self, width: int, shortcut: bool = True) -> None:
         super().__init__()
-        self.cv1, self.cv2, self.add = Conv(width, width), Conv(width, width, 3), shortcut
+        self.cv1 = Conv(width, width)
+        self.cv2 = Conv(width, width, 3)
+        self.add = shortcut
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.cv2(self.cv1(x))
@@ -40,7 +42,9 @@ class C3(nn.Module):
     def __init__(self, inputs: int, outputs: int, depth: int = 1, shortcut: bool = True) -> None:
         super().__init__()
         half = outputs // 2
-        self.cv1, self.cv2, self.cv3 = Conv(inputs, half), Conv(inputs, half), Conv(2 * half, outputs)
+        self.cv1 = Conv(inputs, half)
+        self.cv2 = Conv(inputs, half)
+        self.cv3 = Conv(2 * half, outputs)
         self.m = nn.Sequential(*(Bottleneck(half, shortcut) for _ in range(depth)))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -51,7 +55,9 @@ class SPPF(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         half = inputs // 2
-        self.cv1, self.cv2, self.m = Conv(inputs, half), Conv(4 * half, outputs), nn.MaxPool2d(5, 1, 2)
+        self.cv1 = Conv(inputs, half)
+        self.cv2 = Conv(4 * half, outputs)
+        self.m = nn.MaxPool2d(5, 1, 2)
 
     def forward(self, x: Tensor) -> Tensor:
         pooled = [self.cv1(x)]
@@ -111,7 +117,9 @@ class Focus(ReOrg):
         return self.conv(super().forward(x))
 
 
-class Pool(Saved):
+class Pooling(Saved):
+    """YOLOv7's MP and SP, which each wrap one max pooling."""
+
     def forward(self, x: Tensor) -> Tensor:
         return self.m(x)
 
@@ -146,14 +154,16 @@ class Detect(nn.Module):
     def __init__(self, classes: int, anchors: Tensor, widths: Sequence[int], strides: Sequence[int]) -> None:
         """`anchors` is [levels, anchors, 2]: widths and heights in pixels."""
         super().__init__()
-        self.nc, self.no, (self.nl, self.na, _) = classes, 5 + classes, anchors.shape
+        self.nc = classes
+        self.no = 5 + classes  # outputs of each anchor
+        self.nl, self.na, _ = anchors.shape  # levels, and anchors in each cell
         self.stride = torch.tensor(strides, dtype=torch.float32)
         self.anchors: Tensor
         self.register_buffer("anchors", anchors / self.stride.view(-1, 1, 1))
         self.m = nn.ModuleList(nn.Conv2d(width, self.na * self.no, 1) for width in widths)
 
     def forward(self, features: list[Tensor]) -> list[Tensor]:
-        return [conv(x) for conv, x in zip(self.m, features, strict=False)]  # further features feed training's aids
+        return [conv(x) for conv, x in zip(self.m, features, strict=False)]  # the rest feed IAuxDetect's extra head
 
 
 class IDetect(Detect):
@@ -174,7 +184,8 @@ class Model(nn.Module):
         super().__init__()
         for index, (sources, layer) in enumerate(layers):
             vars(layer).update(i=index, f=sources)
-        self.model, self.names = nn.Sequential(*(layer for _, layer in layers)), list(names)
+        self.model = nn.Sequential(*(layer for _, layer in layers))
+        self.names = list(names)
 
     def forward(self, images: Tensor) -> list[Tensor]:
         return self.model[-1](head_inputs(self.model, images))

@@ -12,7 +12,7 @@ from pipeline.graph.ops import Tensor
 from pipeline.spec import Canvas, Resize
 
 
-class Source(nn.Module, ABC):
+class Traceable(nn.Module, ABC):
     """A loaded model. Calling it gives the head's raw outputs, from layers rearranged for speed."""
 
     family: str
@@ -32,12 +32,17 @@ class Source(nn.Module, ABC):
 
 
 def head_inputs(layers: Any, x: Any) -> list[torch.Tensor]:
-    """Run all layers but the last. In every YOLO, a layer's `f` lists those that feed it; -1 is the one before."""
+    """Run all layers but the last, and return that one's inputs.
+
+    In every YOLO, a layer's `f` lists those that feed it; -1 is the one before.
+    """
     outputs: list[torch.Tensor] = []
     *body, head = layers
     for layer in body:
-        if layer.f != -1:
-            x = outputs[layer.f] if isinstance(layer.f, int) else [x if i == -1 else outputs[i] for i in layer.f]
+        if not isinstance(layer.f, int):
+            x = [x if index == -1 else outputs[index] for index in layer.f]
+        elif layer.f != -1:
+            x = outputs[layer.f]
         x = layer(x)
         outputs.append(x)
     return [outputs[index] for index in head.f]
@@ -45,5 +50,6 @@ def head_inputs(layers: Any, x: Any) -> list[torch.Tensor]:
 
 def corners(boxes: torch.Tensor) -> torch.Tensor:
     """Centre and size [...,4] as x1, y1, x2, y2."""
-    centre, half = boxes[..., :2], boxes[..., 2:4] / 2
+    centre = boxes[..., :2]
+    half = boxes[..., 2:4] / 2
     return torch.cat([centre - half, centre + half], -1)
