@@ -34,7 +34,8 @@ def run(args: argparse.Namespace) -> int:
     from pipeline.evaluation import EvalOptions, evaluate_models
     from pipeline.models.discover import model_for
 
-    models = [model_for("detect", given, args.device, inputs=[args.data]) for given in args.model or [None]]
+    inputs = [path for path in (args.data, args.images) if path]
+    models = [model_for("eval", given, args.device, inputs) for given in args.model or [None]]
     for out in args.out:
         check_writable(out, "--out")
     options = EvalOptions(**{field.name: getattr(args, field.name) for field in fields(EvalOptions)})

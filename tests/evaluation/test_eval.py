@@ -389,6 +389,7 @@ def test_the_demo_model_is_the_default_for_the_samples_only(demo, run, tmp_path,
     monkeypatch.chdir(tmp_path)
     assert run("--data", "samples/data.yaml", "--json")["images"] == len(SCENES)
     assert "demo" in run("--data", yolo_dataset(tmp_path / "mine", 1), status=2)
+    assert "demo" in run("--data", "samples/data.yaml", "--images", "mine/images", status=2)
 
 
 def test_classes_are_listed_as_for_detect_and_file_names_stay_text(demo, run, tmp_path):
