@@ -120,7 +120,7 @@ def test_the_fp16_graph_finds_the_same_with_boxes_in_fp32(exported, tmp_path):
     assert (boxes != boxes.astype(np.float16)).mean() > 0.9
 
 
-@pytest.mark.parametrize("recipe", FLOAT_RECIPES, ids=" ".join)
+@pytest.mark.parametrize("recipe", [[DEMO, "--imgsz", "640"], *FLOAT_RECIPES], ids=recipe_id)
 def test_a_weakly_typed_build_pins_no_neighbours_to_different_precisions(exported, recipe):
     model = for_many_candidates(candidates(exported(*recipe))[0])
     half, exact = half_and_exact(model)
@@ -129,7 +129,7 @@ def test_a_weakly_typed_build_pins_no_neighbours_to_different_precisions(exporte
 
 
 def test_a_weakly_typed_build_pins_the_arithmetic_after_the_last_convolutions(exported):
-    model, _ = candidates(exported(DEMO))
+    model, _ = candidates(exported("yolov8n", "--imgsz", 256))  # the demo's head has no softmax
     half, exact = half_and_exact(model)
     assert not half & exact and all(node.output[0] in half for node in model.graph.node if node.op_type == "Conv")
     pinned = {node.op_type for node in model.graph.node if exact.intersection(node.output)}

@@ -1,7 +1,9 @@
 """`build` and `inspect` as users run them."""
 
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,7 +14,7 @@ from pipeline.cli import main
 from pipeline.gpu import trt
 from pipeline.gpu.device import gpu_count
 from pipeline.graph.shapes import parse_shapes
-from tests.support import DEMO, ROOT, cli, fake_engine
+from tests.support import DEMO, ROOT, SCENES, cli, fake_engine
 
 without_gpu = pytest.mark.skipif(gpu_count() > 0, reason="is about machines without a GPU")
 
@@ -119,3 +121,35 @@ def test_a_gpu_without_tensorrt_gets_the_install_command(exported, tmp_path, mon
         [*detect, model, "--device", 0],
     ):
         assert main(list(map(str, words))) == 2 and "pip install '.[gpu]'" in capsys.readouterr().err
+
+
+@without_gpu
+def test_after_the_demo_a_users_photos_never_get_its_shapes(exported, tmp_path, monkeypatch, capsys):
+    def run(line):
+        status = main(line.split())
+        said = capsys.readouterr()
+        return status, said.out, said.err
+
+    monkeypatch.chdir(tmp_path)
+    for folder in ("weights", "samples", "images", "runs/detect/train/weights"):
+        Path(folder).mkdir(parents=True)
+    shutil.copy(DEMO, "weights")
+    shutil.copy(exported(DEMO), "weights/demo.onnx")
+    shutil.copy(SCENES[0], "samples")
+    shutil.copy(SCENES[0], "images")
+    assert run("detect samples/")[0] == 0
+    assert run("detect images/")[:2] == (2, "")
+
+    best = Path(shutil.copy(DEMO, "runs/detect/train/weights/best.pt"))
+    graph = best.with_suffix(".onnx")
+    assert run(f"export {best} --names cat,cat2,cat3,cat4")[0] == 0
+    status, _, said = run("build")
+    assert status == 2 and f"python -m pipeline build {graph}" in said
+    status, results, said = run("detect images/")
+    assert (status, results) == (2, "") and f"--model {graph}" in said
+    status, results, _ = run(f"detect images/ --model {graph}")
+    assert status == 0 and '"cat' in results
+
+    best.write_bytes(b"trained further")
+    status, results, said = run(f"detect images/ --model {graph}")
+    assert (status, results) == (2, "") and f"python -m pipeline export {best}" in said

@@ -14,7 +14,7 @@ from pipeline.build.int8.quantizer import quantize
 from pipeline.errors import PipelineError
 from pipeline.graph import onnxfile
 from pipeline.graph.ops import gs, producer, to_graph
-from tests.support import data, photos, reference, share_found
+from tests.support import DEMO, SCENES, data, photos, reference, share_found
 
 MOVES = ("Concat", "Split", "Slice", "MaxPool", "Resize")
 
@@ -36,9 +36,10 @@ def scales_met(tensor):
 @pytest.mark.parametrize(
     ("weights", "flags", "last", "attention"),
     [
-        ("yolov8n.pt", ["--aspect"], 6, 0),
-        ("yolov8n-seg.pt", [], 10, 0),
-        ("yolo11n-pose.pt", [], 9, 3),
+        (DEMO, [], 2, 0),
+        ("yolov8n", ["--imgsz", 256, "--aspect"], 6, 0),
+        ("yolov8n-seg", ["--imgsz", 256], 10, 0),
+        ("yolo11n-pose", ["--imgsz", 256], 9, 3),
         ("yolov5n.pt", [], 2, 0),
         ("yolov7-tiny-narrow.pt", [], 3, 0),
         ("yolox_nano.onnx", [], 9, 0),
@@ -46,7 +47,7 @@ def scales_met(tensor):
 )
 def test_every_family_is_quantised_by_structure(exported, weights, flags, last, attention):
     model, spec = candidates_of(exported(weights, *flags))
-    quantized = quantize(model, spec, Int8Options(data("coco-calib"), calib_images=4, max_float=0, no_guard=True))
+    quantized = quantize(model, spec, Int8Options(SCENES[0].parent, calib_images=4, max_float=0, no_guard=True))
     onnx.checker.check_model(quantized, full_check=True)
     graph = gs.import_onnx(quantized)
     floats = [node for node in graph.nodes if node.op == "Conv" and isinstance(node.inputs[1], gs.Constant)]
@@ -71,10 +72,8 @@ def test_masks_and_keypoints_pass_the_guard(exported, weights):
 
 
 def test_yolox_nano_collapses_in_plain_int8_and_the_search_saves_it(exported):
-    (model, spec), options = (
-        candidates_of(exported("yolox_nano.onnx")),
-        Int8Options(data("coco-calib"), calib_images=12),
-    )
+    model, spec = candidates_of(exported("yolox_nano.onnx"))
+    options = Int8Options(data("coco-calib"), calib_images=12)
     with pytest.raises(PipelineError, match="much worse than the float one"):
         quantize(model, spec, replace(options, max_float=0))
     assert sum(node.op_type == "DequantizeLinear" for node in quantize(model, spec, options).graph.node) > 2 * 70
