@@ -4,7 +4,7 @@ import argparse
 from dataclasses import fields
 from pathlib import Path
 
-from pipeline.export.foreign.options import CHOICES, ForeignOptions, Options
+from pipeline.export.foreign.options import CHOICES, ForeignOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +32,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def options(args: argparse.Namespace) -> ForeignOptions:
     """The values of those flags."""
-    values = {field.name: getattr(args, field.name) for field in fields(ForeignOptions)}
-    values |= {name: value for name, value in (("size", args.imgsz), ("names", args.names)) if isinstance(value, tuple)}
-    return Options(**values)
+    return ForeignOptions(**{field.name: getattr(args, field.name) for field in fields(ForeignOptions)})

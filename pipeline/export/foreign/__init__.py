@@ -7,13 +7,13 @@ there and gives it our input. Importing this package loads none of them, so that
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipeline.export.foreign.options import ForeignOptions, Options
+from pipeline.export.foreign.options import ForeignOptions
 
 if TYPE_CHECKING:
     from pipeline.export.check import Reference
     from pipeline.export.foreign.adoption import AdoptedNetwork
 
-__all__ = ["ForeignOptions", "Options", "adopt"]
+__all__ = ["ForeignOptions", "adopt"]
 
 
 def adopt(
@@ -41,7 +41,4 @@ def adopt(
     from pipeline.export.foreign.file import ForeignFile
 
     options = options or ForeignOptions()
-    if isinstance(options, Options):
-        size = size or options.size
-        names = names or options.names
     return adopt_file(ForeignFile(path, options.layout, size), options, names)

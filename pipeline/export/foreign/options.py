@@ -99,7 +99,7 @@ class ForeignOptions:
         return [option(name) for name in self._set_values() if name in names or not names]
 
     def _set_values(self) -> dict[str, Any]:
-        values = {field.name: getattr(self, field.name) for field in fields(ForeignOptions)}
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
         return {name: value for name, value in values.items() if value is not None}
 
 
@@ -162,13 +162,3 @@ def _class_number(value: Any) -> int:
     if not (isinstance(value, str | Integral) and str(value).isdecimal()):
         raise PipelineError(f"{option('background')} takes a class number or none, not {value}")
     return int(value)
-
-
-@dataclass(frozen=True)
-class Options(ForeignOptions):
-    size: tuple[int, int] | None = None
-    names: tuple[str, ...] | None = None
-
-
-def flag(field: str) -> str:
-    return option(field)
