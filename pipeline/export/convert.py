@@ -21,6 +21,7 @@ from pipeline.files import sha256
 from pipeline.graph import onnxfile
 from pipeline.graph.tails import attach_tail
 from pipeline.models.discover import WEIGHTS
+from pipeline.models.files import default_onnx_name
 from pipeline.spec import Origin, Spec, Tail, Task, Thresholds
 from pipeline.text import counted
 
@@ -96,7 +97,7 @@ def _is_onnx(path: Path) -> bool:
 
 def _output_path(source: Path, given: str | Path | None) -> Path:
     if given is None:
-        return source.with_suffix(".e2e.onnx" if _is_onnx(source) else ".onnx")
+        return default_onnx_name(source)
     if not _is_onnx(Path(given)):
         raise PipelineError(f"{option('output')} takes the name of an .onnx file, not {given}")
     return Path(given)

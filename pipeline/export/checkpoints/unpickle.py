@@ -108,8 +108,8 @@ class Archive:
         self._path = path
         self._storages: dict[tuple[str, str], torch.Tensor] = {}
         try:
-            self._reader: Any = torch.PyTorchFileReader(io.BytesIO(path.read_bytes()))
-            if self._reader.has_record("byteorder") and self._reader.get_record("byteorder") != b"little":
+            self._reader = torch.PyTorchFileReader(io.BytesIO(path.read_bytes()))
+            if "byteorder" in self._reader.get_all_records() and self._reader.get_record("byteorder") != b"little":
                 raise ValueError("its numbers are not little-endian")
             self.content = _InertUnpickler(io.BytesIO(self._reader.get_record("data.pkl")), encoding="utf-8").load()
         except _CommandError as error:
