@@ -7,10 +7,24 @@ from typing import TYPE_CHECKING, Any
 from pipeline.errors import ImageError, InternalError, OutOfMemoryError, PipelineError
 
 if TYPE_CHECKING:
+    from pipeline.build.workflow import build_engine
     from pipeline.detector import Detector
+    from pipeline.export.convert import export_model
+    from pipeline.export.foreign import ForeignOptions
     from pipeline.results import Detections, Failure
 
-__all__ = ["Detections", "Detector", "Failure", "ImageError", "InternalError", "OutOfMemoryError", "PipelineError"]
+__all__ = [
+    "Detections",
+    "Detector",
+    "Failure",
+    "ForeignOptions",
+    "ImageError",
+    "InternalError",
+    "OutOfMemoryError",
+    "PipelineError",
+    "build_engine",
+    "export_model",
+]
 
 # Recent ONNX Runtime reports usage to its makers unless this is set before it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -20,7 +34,14 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "16")
 
 # Imported on first use, so that `--help` does not wait for NumPy.
-_HOMES = {"Detections": "results", "Failure": "results", "Detector": "detector"}
+_HOMES = {
+    "Detections": "results",
+    "Failure": "results",
+    "Detector": "detector",
+    "ForeignOptions": "export.foreign",
+    "build_engine": "build.workflow",
+    "export_model": "export.convert",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -34,13 +34,12 @@ class Detector:
     Args:
         model: an .engine or .onnx file.
         device: "auto", "cpu" (ONNX files) or a GPU's number (engines).
-        conf, iou, max_det, agnostic: override the model's. Where they are baked in, only what can be met exactly is
-            accepted: a higher `conf` and a lower `max_det`.
+        conf, iou, max_det, agnostic: override the model's. Where an engine has them baked in, only
+            what can be met exactly is accepted: a higher `conf` and a lower `max_det`.
         classes: names or numbers to keep.
         batch: images per batch; by default as many as the engine takes.
         bit_depth: how many bits of 16-bit images are in use, where the file does not say.
         decoder: where JPEGs and video are decoded: "auto", "gpu" or "cpu".
-        lift_thresholds: treat an ONNX file as if it had been exported with the runtime tail.
 
     Attributes:
         names: the model's classes.
@@ -68,10 +67,9 @@ class Detector:
         batch: int | None = None,
         bit_depth: int | None = None,
         decoder: str = "auto",
-        lift_thresholds: bool = False,
     ) -> None:
         self._model = Path(model)
-        self._options = BackendOptions(device, conf, iou, max_det, agnostic, batch, bit_depth, decoder, lift_thresholds)
+        self._options = BackendOptions(device, conf, iou, max_det, agnostic, batch, bit_depth, decoder)
         backend = open_backend(self._model, self._options)
         self.spec = backend.spec
         self.names = backend.spec.names

@@ -38,6 +38,11 @@ def option(name: str, value: object = None) -> str:
     return _spell(name, value)
 
 
+def current_spelling() -> Callable[[str, object], str]:
+    """How `option` spells now, for `options_spelled` in another process."""
+    return _spell
+
+
 @contextmanager
 def options_spelled(spell: Callable[[str, object], str]) -> Iterator[None]:
     """Make `option` use `spell`, on all threads, for the length of the block."""

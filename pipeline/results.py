@@ -31,6 +31,7 @@ class Detections:
         frame, time: for video, the frame's index from 0, and the seconds since the first frame.
         image: for video, the BGR frame, if it was asked for.
         truncated: a limit that the user did not set was reached, so objects with low scores may be missing.
+        track_id: when tracking, INT64 [N]: the same number for one object in all frames.
         pixel_aspect: a pixel's width over its height, which is not 1 in some videos.
     """
 
@@ -49,6 +50,7 @@ class Detections:
     image: np.ndarray | None = field(default=None, repr=False)
     truncated: bool = False
     pixel_aspect: float = field(default=1.0, repr=False)
+    track_id: np.ndarray | None = None
     error = None  # so that `if result.error` tells this from a `Failure`
 
     def __post_init__(self) -> None:

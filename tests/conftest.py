@@ -26,6 +26,15 @@ def pytest_runtest_setup(item):
             pytest.skip("needs an NVIDIA GPU")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Tests leave the user's cache alone. With kept models the cache is kept too, for its kernel timings."""
+    kept = os.environ.get("PIPELINE_TEST_MODELS")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(Path(kept, "cache").resolve() if kept else tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def models_folder(tmp_path_factory):
     folder = Path(os.environ.get("PIPELINE_TEST_MODELS") or tmp_path_factory.mktemp("models"))

@@ -67,6 +67,8 @@ def _standardise(mean, conv, _, output):
 def ultralytics_checkpoint(folder, layout, classes=3, **overrides):
     """The path of `ultralytics_model`, saved in half precision as its trainer does."""
     path = folder / f"{layout}-seeded{classes}.pt"
+    if path.exists() and not overrides:  # saving again gives other bytes, which would outdate its exports
+        return path
     model = ultralytics_model(layout, classes, **overrides).half()
     torch.save({"model": model, "ema": None, "train_args": {"imgsz": SIZE, "task": model.task}}, path)
     return path

@@ -287,17 +287,21 @@ def test_baked_thresholds_meet_what_they_can_exactly(detector, demo_model, array
     wanted = np.flatnonzero((everything.confidence > 0.4) & np.isin(everything.class_id, everything.class_id[1:]))
     assert len(wanted) > 2 and not found.truncated
     assert found.xyxy == pytest.approx(everything.xyxy[wanted[:2]])
-    with pytest.raises(PipelineError, match="baked in"):
-        detector(busiest, conf=0.1)
+
+
+@pytest.mark.parametrize("options", [{"conf": 0.1}, {"iou": 0.5}, {"max_det": 1001}, {"agnostic": True}])
+def test_only_an_engine_is_bound_by_its_baked_thresholds(demo_model, options):
+    if demo_model.suffix == ".onnx":
+        with Detector(demo_model, **options) as detector:
+            assert vars(detector.thresholds).items() >= options.items()
+    else:
+        with pytest.raises(PipelineError, match=r"export .* --nms runtime"):
+            Detector(demo_model, **options)
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        *(
-            ({name: value}, "export .* --nms runtime")
-            for name, value in [("conf", 0.1), ("iou", 0.5), ("max_det", 1001), ("agnostic", True)]
-        ),
         ({"classes": ["cirle"]}, "no class 'cirle'.* circle"),
         ({"classes": [80]}, "no class '80'"),
         ({"conf": 25}, "between 0 and 1"),

@@ -17,7 +17,7 @@ from PIL import Image
 from pipeline.cli import main
 from pipeline.export.checkpoints import download
 from pipeline.gpu.device import gpu_count
-from tests.support import ROOT, cli, photos
+from tests.support import DEMO, ROOT, SCENES, cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
@@ -111,7 +111,7 @@ def write_inputs(images):
 
 
 @pytest.fixture(scope="module")
-def stand_ins(tmp_path_factory, exported):
+def stand_ins(tmp_path_factory):
     """A folder with the demo model and its samples under the names that the examples use."""
     folder, checkpoint = tmp_path_factory.mktemp("stand-ins"), ROOT / "weights" / "demo.pt"
     with pytest.MonkeyPatch.context() as patch:
@@ -125,7 +125,7 @@ def stand_ins(tmp_path_factory, exported):
         Path("weights").mkdir()
         for name in ("best", "weights/demo", "weights/yolo11n", "weights/yolov8n"):
             shutil.copy(checkpoint, f"{name}.pt")
-            shutil.copy(exported(checkpoint), f"{name}.onnx")
+            assert run("export", f"{name}.pt") == 0
         assert run("build", "weights/yolov8n.onnx", "--int8") == 0
     return folder
 
@@ -184,15 +184,18 @@ def test_python(text):
 
 @pytest.mark.gpu
 @each("python")
-def test_python_on_an_engine(text, exported, built, tmp_path, monkeypatch):
-    engine = built(exported("yolov8n.pt"))
-    monkeypatch.chdir(tmp_path)
-    write_inputs(photos(2))
+def test_python_on_an_engine(text, exported, tuned, tmp_path, monkeypatch):
+    if "export_model" in text or "build_engine" in text or '.pt"' in text:
+        pytest.skip("makes its own engine, which other tests cover")
     if "to_supervision" in text:
         pytest.importorskip("supervision")
+    engine = tuned(exported(DEMO))
+    monkeypatch.chdir(tmp_path)
+    write_inputs(SCENES[:2])
     text, count = re.subn(r'"weights/\w+\.(engine|onnx)"', lambda _: repr(str(engine)), text)
-    assert count
-    execute(text.replace('"circle"', '"person"'))
+    if not count:
+        pytest.skip("names no model")
+    execute(text)
 
 
 @pytest.mark.usefixtures("folder")

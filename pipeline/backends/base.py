@@ -32,7 +32,6 @@ class BackendOptions:
     batch: int | None = None
     bit_depth: int | None = None
     decoder: str = "auto"
-    lift_thresholds: bool = False
 
     def __post_init__(self) -> None:
         if self.decoder not in ("auto", "gpu", "cpu"):

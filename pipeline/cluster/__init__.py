@@ -61,7 +61,7 @@ def stream(
         check_address(address)
     inputs = expand(sources)
     files = {file.name: file.read_bytes() for file in (path, sidecar_path(path)) if file.exists()}
-    settings = WorkerSettings(path.name, files, detector_options or {}, stride, errors._spell)
+    settings = WorkerSettings(path.name, files, detector_options or {}, stride, errors.current_spelling())
     return _run(inputs, settings, is_engine(path), gpus, address)
 
 

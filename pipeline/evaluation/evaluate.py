@@ -226,7 +226,6 @@ class _Run:
             device=options.device,
             batch=options.batch,
             decoder=options.decoder,
-            lift_thresholds=not is_engine(self.model),
         )
 
     def _default_limit(self, max_det: int) -> int | None:

@@ -41,7 +41,7 @@ class OnnxBackend:
         model, spec = onnxfile.load_detector(path)
         if options.batch and spec.fixed_batch and options.batch > spec.fixed_batch:
             raise PipelineError(f"this model takes at most {spec.fixed_batch} images at once, not {options.batch}")
-        self.spec = replace(spec, tail="runtime") if options.lift_thresholds else spec
+        self.spec = replace(spec, tail="runtime")  # the file's own tail is taken off, so any thresholds will do
         self.thresholds = apply_options(self.spec, path, options)
         self.batch = options.batch or spec.fixed_batch or 1
         self.group = self.batch
