@@ -11,9 +11,9 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from pipeline.errors import InternalError, OutOfMemoryError, PipelineError
+from pipeline.errors import InternalError, OutOfMemoryError, PipelineError, QueueFullError
 
 Work = TypeVar("Work")
 
@@ -21,6 +21,13 @@ Work = TypeVar("Work")
 # Two keep both the decoder and the model busy; more would only make each batch smaller.
 PARTIAL_BATCHES = 2
 MAX_WAIT_SECONDS = 0.02
+
+
+class QueueStats(NamedTuple):
+    waiting: int  # images that no batch has taken yet
+    capacity: int  # the most that may be waiting
+    batches: int  # run so far
+    images: int  # in those batches
 
 
 @dataclass(slots=True)
@@ -54,6 +61,8 @@ class BatchQueue(Generic[Work]):
         self._waiting: deque[_Waiting[Work]] = deque()
         self._waiting_images = 0
         self._running = 0  # batches
+        self._batches_run = 0
+        self._images_run = 0
         self._closed = False
         self._process = os.getpid()
         self._lock = threading.RLock()
@@ -61,13 +70,15 @@ class BatchQueue(Generic[Work]):
         self._room_made = threading.Condition(self._lock)
         self._went_idle = threading.Condition(self._lock)
 
-    def submit(self, work: Work, size: int) -> Future:
-        """Queue a piece of work of `size` images. Blocks while the queue is full."""
+    def submit(self, work: Work, size: int, block: bool = True) -> Future:
+        """Queue a piece of work of `size` images. If the queue is full, wait, or without `block` raise."""
         self.check_open()
         future: Future = Future()
         with self._lock:
             # A worker, here through a future's callback, must not wait for the room that only workers make.
             while self._waiting_images + size > self.capacity and not self._closed and not self._on_worker():
+                if not block:
+                    raise QueueFullError(f"{self._waiting_images} images are waiting already. Try again shortly.")
                 self._room_made.wait()
             self.check_open()
             self._waiting.append(_Waiting(work, size, future, time.monotonic()))
@@ -89,10 +100,13 @@ class BatchQueue(Generic[Work]):
                 self._running += 1
         if not on_this_thread:
             return self.submit(work, size).result()
-        (result,) = self._run([work], alone)
+        (result,) = self._run([work], size, alone)
         if isinstance(result, BaseException):
             raise result
         return result
+
+    def stats(self) -> QueueStats:
+        return QueueStats(self._waiting_images, self.capacity, self._batches_run, self._images_run)
 
     def check_open(self) -> None:
         """Raise `PipelineError` if the queue takes no more work."""
@@ -184,14 +198,14 @@ class BatchQueue(Generic[Work]):
         return batch
 
     def _deliver(self, batch: list[_Waiting[Work]], alone: bool) -> None:
-        results = self._run([piece.work for piece in batch], alone)
+        results = self._run([piece.work for piece in batch], sum(piece.size for piece in batch), alone)
         for piece, result in zip(batch, results, strict=True):
             if isinstance(result, BaseException):
                 piece.future.set_exception(result)
             else:
                 piece.future.set_result(result)
 
-    def _run(self, work: list[Work], alone: bool) -> list[Any]:
+    def _run(self, work: list[Work], images: int, alone: bool) -> list[Any]:
         """Run a batch that was counted as running. It stops counting before anyone hears of its end."""
         try:
             return self._run_batch(work, alone)
@@ -200,6 +214,8 @@ class BatchQueue(Generic[Work]):
         finally:
             with self._lock:
                 self._running -= 1
+                self._batches_run += 1
+                self._images_run += images
                 if self._waiting:
                     self._work_arrived.notify()
                 if self._closed:

@@ -19,6 +19,10 @@ class OutOfMemoryError(PipelineError):
     """The host or the GPU lacks memory. The same call may work later, or with a smaller batch."""
 
 
+class QueueFullError(PipelineError):
+    """A detector has all the work that it takes, and the caller would not wait."""
+
+
 class InternalError(PipelineError):
     """A fault of this package, or of CUDA or TensorRT below it. Nothing is wrong with the input."""
 

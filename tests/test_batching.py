@@ -10,6 +10,7 @@ import pytest
 
 from pipeline import ImageError, InternalError, OutOfMemoryError, PipelineError, batching
 from pipeline.batching import BatchQueue
+from pipeline.errors import QueueFullError
 
 PATIENCE = 20  # seconds after which a test has hung
 
@@ -107,6 +108,9 @@ def test_a_full_queue_blocks_until_it_is_closed():
     futures = [queue.submit(0, 1)]
     assert started.wait(PATIENCE)
     futures += [queue.submit(number + 1, 1) for number in range(queue.capacity)]
+    with pytest.raises(QueueFullError):
+        queue.submit("at once", 1, block=False)
+    assert queue.stats() == (queue.capacity, queue.capacity, 0, 0)
     with ThreadPoolExecutor(2) as threads:
         blocked = threads.submit(queue.submit, "too many", 1)
         time.sleep(0.05)
@@ -212,6 +216,7 @@ def test_under_random_arrivals_failures_and_closes_each_piece_gets_its_own_answe
     were_run = [piece["name"] for batch in batches for piece in batch]
     assert len(were_run) == len(set(were_run)) >= min(close_after, len(asked))
     assert max(sum(piece["size"] for piece in batch) for batch in batches) <= most
+    assert queue.stats()[2:] == (len(batches), sum(piece["size"] for batch in batches for piece in batch))
     assert max(peaks) <= workers + 1  # one lone call may run on its own thread
     for piece, given in asked:
         if hasattr(given, "result"):
