@@ -1,5 +1,8 @@
 """The command line. Each command is a module with `configure(parser)` and `run(args) -> exit status`.
 
+A module may also have `EXAMPLES`, which ends its `--help`: a dict from what an example does to the words that follow
+the command's name.
+
 Command modules import nothing heavy at the top, so that `--help` is instant. Library code reports through
 `logging.getLogger("pipeline")`, which is printed to stderr here.
 """
@@ -10,11 +13,12 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 from pipeline.cli.arguments import as_flag
-from pipeline.errors import PipelineError, naming, options_spelled
+from pipeline.errors import PipelineError, command, naming, options_spelled
 
 COMMANDS = {
     "export": "turn a checkpoint or a foreign ONNX file into an end-to-end ONNX detector",
@@ -32,11 +36,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     log = logging.getLogger("pipeline")
     handler = logging.StreamHandler()
     log.addHandler(handler)
+    previous_level = log.level
     log.setLevel(logging.INFO)
     log.propagate = False
     previous_handlers = _unwind_on_signals()
     try:
         args = _parse(list(sys.argv[1:] if argv is None else argv))
+        log.setLevel(args.log_level)
         with options_spelled(as_flag):
             status = int(import_module(f"pipeline.cli.{args.command}").run(args))
         with naming("stdout"):
@@ -60,6 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         for number, previous in previous_handlers.items():
             signal.signal(number, previous)
         log.removeHandler(handler)
+        log.setLevel(previous_level)
         log.propagate = True
         try:
             sys.stdout.flush()
@@ -81,13 +88,56 @@ def _unwind_on_signals() -> dict[signal.Signals, Any]:
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="pipeline", description="YOLO detectors on TensorRT and ONNX Runtime.")
+    parser = argparse.ArgumentParser(
+        prog="pipeline",
+        description="YOLO detectors on TensorRT and ONNX Runtime.",
+        epilog=f"For a command's options and examples: {command('COMMAND', '--help')}",
+    )
+    _add_common_arguments(parser)
+    parser.set_defaults(log_level=logging.INFO)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    chosen = next((word for word in words if not word.startswith("-")), None)
     for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if words[:1] == [name]:
-            import_module(f"pipeline.cli.{name}").configure(command)
+        subparser = commands.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            allow_abbrev=False,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        if name == chosen:
+            module = import_module(f"pipeline.cli.{name}")
+            module.configure(subparser)
+            _add_common_arguments(subparser)
+            subparser.epilog = _epilog(name, getattr(module, "EXAMPLES", {}))
     return parser.parse_args(words)
+
+
+def _add_common_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that may come before or after any command's name."""
+    group = parser.add_argument_group("messages")
+    levels = group.add_mutually_exclusive_group()
+    add_level = partial(levels.add_argument, action="store_const", dest="log_level", default=argparse.SUPPRESS)
+    add_level("-q", "--quiet", const=logging.WARNING, help="print only results, warnings and errors")
+    add_level("-v", "--verbose", const=logging.DEBUG, help="also print details, and TensorRT's log")
+    group.add_argument("--version", action=_PrintVersion, nargs=0, help="print the version and exit")
+
+
+class _PrintVersion(argparse.Action):
+    """Looks the version up only when asked, which argparse's own action cannot do."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        print(f"pipeline {import_module('pipeline').__version__}")
+        parser.exit()
+
+
+def _epilog(name: str, examples: dict[str, str]) -> str | None:
+    if not examples:
+        return None
+    lines = ["examples:"]
+    for purpose, arguments in examples.items():
+        lines += [f"  # {purpose}", f"  {command(name)} {arguments}"]
+    return "\n".join(lines)
 
 
 def _fill_closed_streams() -> None:

@@ -21,6 +21,34 @@ def add_overwrite_argument(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument("--overwrite", action="store_true", help=explanation)
 
 
+def add_conf_argument(parser: "argparse._ActionsContainer", explanation: str = "keep scores above this") -> None:
+    """Add --conf. Its value is None, or what `Detector` takes as `conf`."""
+    parser.add_argument("--conf", type=_conf, metavar="C", help=f"{explanation}; by class: 0.3,person=0.5")
+
+
+def _conf(text: str) -> object:
+    from pipeline.classes import parse_conf
+
+    try:
+        return parse_conf(text)
+    except PipelineError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def add_tile_arguments(parser: "argparse._ActionsContainer") -> None:
+    """Add --tile, whose value is None, True or a size, and --tile-overlap, whose value is None or a fraction."""
+    tile = "find small objects in large pictures: also run tiles of SIZE pixels (default: the model's input size)"
+    parser.add_argument("--tile", nargs="?", const=True, type=_tile_size, metavar="SIZE", help=tile)
+    overlap = "how much of a tile its neighbour covers too (default: 0.2)"
+    parser.add_argument("--tile-overlap", type=float, metavar="F", help=overlap)
+
+
+def _tile_size(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size in pixels. If it is a source, name it before --tile")
+    return positive(text)
+
+
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")

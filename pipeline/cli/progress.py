@@ -5,16 +5,12 @@ import os
 import sys
 import time
 from collections import Counter
-from contextlib import ExitStack
-from typing import TYPE_CHECKING
 
+from pipeline.cli.bars import Bar, can_show_bar
 from pipeline.job.options import JobOptions
 from pipeline.job.summary import JobObserver, JobSummary
 from pipeline.results import Detections, Failure, Result
 from pipeline.text import counted, printable
-
-if TYPE_CHECKING:
-    from rich.progress import Progress
 
 log = logging.getLogger("pipeline")
 _MOST_LINES = 50  # of findings, or of failures that have a record elsewhere, before the rest are only counted
@@ -33,13 +29,12 @@ class TerminalReport(JobObserver):
     def __init__(self, show_findings: bool, show_bar: bool, results_on_stdout: bool) -> None:
         self._results_on_stdout = results_on_stdout
         self._show_findings = show_findings
-        self._show_bar = show_bar and sys.stderr.isatty()
+        self._show_bar = show_bar and can_show_bar()
         self._summary = JobSummary()
         self._results = 0
         self._failures = 0
         self._classes: Counter[str] = Counter()
-        self._display = ExitStack()
-        self._bar: Progress | None = None
+        self._bar: Bar | None = None
         self._start = 0.0
         self._next_tick = 0.0
 
@@ -47,7 +42,8 @@ class TerminalReport(JobObserver):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._display.close()
+        if self._bar:
+            self._bar.close()
 
     def started(self, summary: JobSummary) -> None:
         self._summary = summary
@@ -55,7 +51,7 @@ class TerminalReport(JobObserver):
         if self._results_on_stdout and has_noisy_libraries and sys.stdout is sys.__stdout__:
             os.dup2(2, 1)  # for good, since C flushes its buffer only when the process ends
         if self._show_bar:
-            self._open_bar()
+            self._bar = Bar(summary.inputs, above_stdout=self._show_findings)
         self._start = time.perf_counter()
 
     def add(self, result: Result) -> None:
@@ -74,7 +70,7 @@ class TerminalReport(JobObserver):
             self._next_tick = now + _TICK_SECONDS
             if self._bar:
                 rate = self._results / (now - self._start)
-                self._bar.update(self._task, completed=self._results, description=f"{rate:,.0f}/s")
+                self._bar.update(self._results, f"{rate:,.0f}/s")
 
     def conclude(self, options: JobOptions) -> None:
         """Say what the job found and wrote, and what is missing."""
@@ -100,28 +96,6 @@ class TerminalReport(JobObserver):
         if summary.failed:
             reasons = where if summary.records_errors else "above"
             log.warning("%s failed; the reasons are %s", counted(summary.failed, "input"), reasons)
-
-    def _open_bar(self) -> None:
-        from rich import progress
-        from rich.console import Console
-
-        bar = progress.Progress(
-            progress.BarColumn(),
-            progress.MofNCompleteColumn(),
-            progress.TimeRemainingColumn(),
-            "{task.description}",
-            console=Console(stderr=True),
-            transient=True,
-            redirect_stdout=self._show_findings,
-        )
-        self._bar = self._display.enter_context(bar)
-        self._task = bar.add_task("", total=self._summary.inputs)
-        # Rich has replaced sys.stderr with a stream that prints above the bar.
-        for handler in log.handlers:
-            if type(handler) is logging.StreamHandler:
-                previous = handler.setStream(sys.stderr)
-                if previous:
-                    self._display.callback(handler.setStream, previous)
 
     def _print_findings(self, found: Detections, is_tick: bool) -> None:
         classes = Counter(found.class_name)
