@@ -4,7 +4,7 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from pipeline.errors import ImageError, InternalError, OutOfMemoryError, PipelineError
+from pipeline.errors import ImageError, InternalError, OutOfMemoryError, PipelineError, QueueFullError
 
 if TYPE_CHECKING:
     from pipeline.build.workflow import build_engine
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from pipeline.export.convert import export_model
     from pipeline.export.foreign import ForeignOptions
     from pipeline.results import Detections, Failure
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Detections",
@@ -22,6 +24,7 @@ __all__ = [
     "InternalError",
     "OutOfMemoryError",
     "PipelineError",
+    "QueueFullError",
     "build_engine",
     "export_model",
 ]

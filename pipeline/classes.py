@@ -1,7 +1,10 @@
-"""Class names, from a model or from the user, and COCO's names and category ids."""
+"""Class names, from a model or from the user, a threshold for each class, and COCO's names and category ids."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
 from pipeline.errors import PipelineError, option
 from pipeline.text import counted, read_text, read_yaml
@@ -89,6 +92,15 @@ def check_name_count(names: tuple[str, ...], count: int) -> tuple[str, ...]:
     return names
 
 
+def no_such_class(given: str, names: Sequence[str]) -> PipelineError:
+    """The error for a class that a model lacks, with the names that may have been meant."""
+    by_lower_case = {name.lower(): name for name in names}
+    near = [by_lower_case[name] for name in get_close_matches(given.lower(), by_lower_case)]
+    if near:
+        return PipelineError(f"the model has no class {given!r}. Did you mean {' or '.join(map(repr, near))}?")
+    return PipelineError(f"the model has no class {given!r}. It has {len(names)}, such as {', '.join(names[:8])}.")
+
+
 def coco_category_ids(names: Sequence[str]) -> list[int]:
     """The category id of each class in a COCO results file.
 
@@ -102,3 +114,74 @@ def coco_category_ids(names: Sequence[str]) -> list[int]:
         if background in (0, 1) and names[background] == "person" and names[-1] == "toothbrush":
             return [0] * background + ids
     return list(range(len(names)))
+
+
+@dataclass(frozen=True)
+class ClassConf:
+    """Score thresholds as a user gave them, before they meet a model's classes. `str` gives "0.3,person=0.5"."""
+
+    default: float | None = None  # for the classes that are not listed; None leaves them as they are
+    by_class: tuple[tuple[str | int, float], ...] = ()  # a class's name or number, and its threshold
+
+    @property
+    def lowest(self) -> float | None:
+        """The lowest threshold of any class. None if that depends on the model, for want of a default."""
+        if self.default is None:
+            return None
+        return min([self.default, *(value for _, value in self.by_class)])
+
+    def __str__(self) -> str:
+        parts = [f"{name}={value}" for name, value in self.by_class]
+        if self.default is not None:
+            parts.insert(0, str(self.default))
+        return ",".join(parts)
+
+
+Conf = float | str | Mapping[Any, float] | ClassConf | None
+
+
+def parse_conf(conf: Conf) -> ClassConf:
+    """Read a `conf` option. Whether the classes exist is checked later, against the model.
+
+    Args:
+        conf: a number for all classes; text such as "0.3,person=0.5", where the bare number is for all other classes;
+            or a mapping from names or class numbers to thresholds, where the key None stands for all other classes.
+
+    Raises:
+        PipelineError: a threshold is no number from 0 to 1, or one is given twice.
+    """
+    if conf is None:
+        return ClassConf()
+    if isinstance(conf, ClassConf):
+        return conf
+    if isinstance(conf, str):
+        conf = _split_conf(conf)
+    if not isinstance(conf, Mapping):
+        return ClassConf(_threshold(conf))
+    thresholds = {name: _threshold(value) for name, value in conf.items()}
+    default = thresholds.pop(None, None)
+    return ClassConf(default, tuple(thresholds.items()))
+
+
+def _split_conf(text: str) -> dict[str | None, Any]:
+    values: dict[str | None, Any] = {}
+    for part in text.split(","):
+        name, equals, value = part.rpartition("=")
+        key = name.strip() if equals else None
+        if key in values:
+            which = "all classes" if key is None else repr(key)
+            raise PipelineError(f"{option('conf')} has two values for {which}. Write it like 0.3,person=0.5")
+        values[key] = value
+    return values
+
+
+def _threshold(value: Any) -> float:
+    try:
+        threshold = float(value)
+    except (TypeError, ValueError):
+        raise PipelineError(
+            f"{option('conf')} takes a number, or one for each class like 0.3,person=0.5; {value!r} is no number"
+        ) from None
+    if not 0 <= threshold <= 1:
+        raise PipelineError(f"{option('conf')} must be between 0 and 1, not {value}")
+    return threshold

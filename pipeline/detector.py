@@ -4,6 +4,7 @@ import os
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,8 +14,9 @@ import numpy as np
 from pipeline.backends import open_backend
 from pipeline.backends.base import Backend, BackendOptions
 from pipeline.backends.inputs import HostImage, load_image, on_gpu
-from pipeline.backends.request import Classes, min_scores_for, thresholds_for, wanted_classes
-from pipeline.batching import BatchQueue
+from pipeline.backends.request import Classes, conf_by_class, min_scores_for, thresholds_for, wanted_classes
+from pipeline.batching import BatchQueue, QueueStats
+from pipeline.classes import ClassConf, Conf, parse_conf
 from pipeline.errors import ImageError, PipelineError
 from pipeline.images.pages import has_pages
 from pipeline.images.pictures import Frame
@@ -36,6 +38,7 @@ class Detector:
         device: "auto", "cpu" (ONNX files) or a GPU's number (engines).
         conf, iou, max_det, agnostic: override the model's. Where an engine has them baked in, only
             what can be met exactly is accepted: a higher `conf` and a lower `max_det`.
+            `conf` is a number, or one for each class: "0.3,person=0.5", or {None: 0.3, "person": 0.5}.
         classes: names or numbers to keep.
         batch: images per batch; by default as many as the engine takes.
         bit_depth: how many bits of 16-bit images are in use, where the file does not say.
@@ -43,7 +46,8 @@ class Detector:
 
     Attributes:
         names: the model's classes.
-        thresholds: those in force.
+        thresholds: those in force. Its `conf` is the lowest of any class.
+        class_conf: FP64 [classes], each class's threshold.
         batch: images per batch.
         backend: what runs the model, in words.
         spec: the model's description.
@@ -59,7 +63,7 @@ class Detector:
         model: str | os.PathLike[str],
         *,
         device: str | int = "auto",
-        conf: float | None = None,
+        conf: Conf = None,
         iou: float | None = None,
         max_det: int | None = None,
         agnostic: bool | None = None,
@@ -69,20 +73,22 @@ class Detector:
         decoder: str = "auto",
     ) -> None:
         self._model = Path(model)
-        self._options = BackendOptions(device, conf, iou, max_det, agnostic, batch, bit_depth, decoder)
+        class_conf = parse_conf(conf)
+        self._options = BackendOptions(device, class_conf.lowest, iou, max_det, agnostic, batch, bit_depth, decoder)
         backend = open_backend(self._model, self._options)
         self.spec = backend.spec
         self.names = backend.spec.names
-        self.thresholds = backend.thresholds
+        self.class_conf = self._conf_by_class(class_conf, otherwise=backend.thresholds.conf)
+        self.thresholds = replace(backend.thresholds, conf=float(self.class_conf.min()))
         self.batch = backend.batch
         self.backend = backend.name
         self._wanted = wanted_classes(self.names, classes)
-        self._default_min_scores = min_scores_for(self.thresholds.conf, self._wanted)
+        self._default_min_scores = min_scores_for(self.class_conf, self._wanted)
         self._backend: Backend | None = backend
         self._queue = BatchQueue(_run_batch, full=backend.batch, most=backend.group, workers=backend.workers)
         weakref.finalize(self, self._queue.close)  # ends the queue's threads, also at exit
 
-    def __call__(self, image: Any, *, conf: float | None = None, classes: Classes = None) -> Detections:
+    def __call__(self, image: Any, *, conf: Conf = None, classes: Classes = None) -> Detections:
         """Detect in one image, and wait for the result.
 
         Args:
@@ -95,13 +101,19 @@ class Detector:
         min_scores = self._min_scores(conf, classes)
         return self._queue.call(_Work(self, [self._take_still(image, copy=False)], min_scores, single=True), 1)
 
-    def submit(self, image: Any, *, conf: float | None = None, classes: Classes = None) -> Future[Detections]:
-        """Queue one image, as for a call, and return a future of its result. Blocks while the queue is full.
+    def submit(
+        self, image: Any, *, conf: Conf = None, classes: Classes = None, block: bool = True
+    ) -> Future[Detections]:
+        """Queue one image, as for a call, and return a future of its result.
 
         An array may be changed as soon as this returns. The future raises `ImageError` if the image cannot be used.
+
+        Args:
+            block: while the queue is full, wait for room. Otherwise raise `QueueFullError`.
         """
         min_scores = self._min_scores(conf, classes)
-        return self._queue.submit(_Work(self, [self._take_still(image, copy=True)], min_scores, single=True), 1)
+        work = _Work(self, [self._take_still(image, copy=True)], min_scores, single=True)
+        return self._queue.submit(work, 1, block)
 
     def stream(
         self,
@@ -109,7 +121,7 @@ class Detector:
         *,
         stride: int = 1,
         keep_frames: bool = False,
-        conf: float | None = None,
+        conf: Conf = None,
         classes: Classes = None,
     ) -> Iterator[Result]:
         """Detect in many images and videos: lazily, in batches and in order.
@@ -148,6 +160,10 @@ class Detector:
         """Make now the buffers and CUDA graphs that would otherwise slow the first full batches."""
         self._open().warm_up()
 
+    def stats(self) -> QueueStats:
+        """The images that are `waiting`, the queue's `capacity`, and the `batches` and `images` run so far."""
+        return self._queue.stats()
+
     def close(self) -> None:
         """Finish the images that were queued, and free the model's memory. Any later use raises `PipelineError`."""
         if self._queue.is_inherited:
@@ -170,14 +186,18 @@ class Detector:
         assert backend is not None  # it goes only after the queue has closed
         return backend
 
-    def _min_scores(self, conf: float | None, classes: Classes) -> np.ndarray:
+    def _min_scores(self, conf: Conf, classes: Classes) -> np.ndarray:
         if conf is None and classes is None:
             return self._default_min_scores
-        if conf is None:
-            conf = self.thresholds.conf
-        thresholds = thresholds_for(self.spec, self._model, self.spec.tail != "runtime", conf=conf)
+        class_conf = self._conf_by_class(parse_conf(conf), otherwise=self.class_conf)
         wanted = self._wanted if classes is None else wanted_classes(self.names, classes)
-        return min_scores_for(thresholds.conf, wanted)
+        return min_scores_for(class_conf, wanted)
+
+    def _conf_by_class(self, conf: ClassConf, otherwise: float | np.ndarray) -> np.ndarray:
+        """Each class's threshold. Refuses one that lies below what an engine has baked in."""
+        class_conf = conf_by_class(self.names, conf, otherwise)
+        thresholds_for(self.spec, self._model, self.spec.tail != "runtime", conf=float(class_conf.min()))
+        return class_conf
 
     def _take(self, item: Any, copy: bool) -> Any:
         """An input as an item for the back end, or as a `VideoSource`. This part runs on the input's own thread."""

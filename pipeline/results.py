@@ -1,7 +1,7 @@
 """What a detector returns: for one image or frame, and for a whole batch."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
@@ -12,6 +12,24 @@ from pipeline.errors import ImageError
 
 if TYPE_CHECKING:
     import supervision
+
+_PARALLEL_ARRAYS = ("xyxy", "confidence", "class_id", "keypoints", "corners", "track_id")
+
+
+class ClassNames(list[str]):
+    """A list of names. Compared with one name, it gives a bool for each, as an array would."""
+
+    __slots__ = ()
+
+    def __eq__(self, other: object) -> Any:
+        if isinstance(other, str):
+            return np.array([name == other for name in self], bool)
+        return super().__eq__(other)
+
+    def __ne__(self, other: object) -> Any:
+        if isinstance(other, str):
+            return ~(self == other)
+        return super().__ne__(other)
 
 
 @dataclass(slots=True, eq=False)
@@ -32,6 +50,7 @@ class Detections:
         image: for video, the BGR frame, if it was asked for.
         truncated: a limit that the user did not set was reached, so objects with low scores may be missing.
         track_id: when tracking, INT64 [N]: the same number for one object in all frames.
+        events: when counting, the crossings of lines and zones in this frame. A selection keeps them all.
         pixel_aspect: a pixel's width over its height, which is not 1 in some videos.
     """
 
@@ -51,6 +70,7 @@ class Detections:
     truncated: bool = False
     pixel_aspect: float = field(default=1.0, repr=False)
     track_id: np.ndarray | None = None
+    events: list[Any] | None = None
     error = None  # so that `if result.error` tells this from a `Failure`
 
     def __post_init__(self) -> None:
@@ -61,10 +81,31 @@ class Detections:
     def __len__(self) -> int:
         return len(self.confidence)
 
+    def __getitem__(self, index: int | slice | Sequence[int] | Sequence[bool] | np.ndarray) -> "Detections":
+        """Some of the objects, chosen by a number, a slice, numbers, or a bool for each object.
+
+        The result is always a `Detections`, with arrays of its own and all that is known of the image.
+        """
+        if isinstance(index, bool | np.bool_ | str | tuple | None):
+            raise TypeError(f"choose objects by a number, a slice, numbers or a bool for each, not by {index!r}")
+        rows = np.atleast_1d(np.arange(len(self))[index])
+        chosen: dict[str, Any] = {}
+        for name in _PARALLEL_ARRAYS:
+            values = getattr(self, name)
+            if values is not None:
+                chosen[name] = values[rows]
+        if self.rle is not None:
+            chosen["rle"] = [self.rle[row] for row in rows.tolist()]
+        return replace(self, **chosen)
+
+    def __iter__(self) -> Iterator["Detections"]:
+        """Each object as a `Detections` of length 1."""
+        return (self[row] for row in range(len(self)))
+
     @property
-    def class_name(self) -> list[str]:
-        """Each object's class by name."""
-        return [self.names[index] for index in self.class_id.tolist()]
+    def class_name(self) -> ClassNames:
+        """Each object's class by name. It is a list, and `class_name == "person"` is a mask to index with."""
+        return ClassNames([self.names[index] for index in self.class_id.tolist()])
 
     @property
     def mask(self) -> np.ndarray | None:
@@ -83,7 +124,7 @@ class Detections:
             data["xyxyxyxy"] = self.corners
         if self.keypoints is not None:
             data["keypoints"] = self.keypoints
-        return supervision.Detections(self.xyxy, self.mask, self.confidence, self.class_id, data=data)
+        return supervision.Detections(self.xyxy, self.mask, self.confidence, self.class_id, self.track_id, data=data)
 
 
 @dataclass(slots=True)

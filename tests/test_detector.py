@@ -302,7 +302,7 @@ def test_only_an_engine_is_bound_by_its_baked_thresholds(demo_model, options):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"classes": ["cirle"]}, "no class 'cirle'.* circle"),
+        ({"classes": ["cirle"]}, "no class 'cirle'. Did you mean 'circle'"),
         ({"classes": [80]}, "no class '80'"),
         ({"conf": 25}, "between 0 and 1"),
         ({"bit_depth": 99}, "between 8 and 16"),

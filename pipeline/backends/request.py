@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pipeline.backends.base import BackendOptions
+from pipeline.classes import ClassConf, no_such_class
 from pipeline.errors import PipelineError, option
 from pipeline.models.files import export_again
 from pipeline.spec import Spec, Thresholds
@@ -54,7 +54,7 @@ def wanted_classes(names: tuple[str, ...], classes: Classes) -> np.ndarray:
     """Names or numbers as a bool for each class; None stands for all. A name wins over a number spelled the same."""
     if classes is None:
         return np.ones(len(names), bool)
-    if isinstance(classes, str | int):
+    if isinstance(classes, str | int | np.integer):
         classes = [classes]
     wanted = np.zeros(len(names), bool)
     for entry in classes:
@@ -64,11 +64,23 @@ def wanted_classes(names: tuple[str, ...], classes: Classes) -> np.ndarray:
         elif text.isdecimal() and int(text) < len(names):
             wanted[int(text)] = True
         else:
-            near = ", ".join(get_close_matches(text.lower(), names) or names[:8])
-            raise PipelineError(f"the model has no class {text!r}. It has {len(names)}, such as {near}.")
+            raise no_such_class(text, names)
     return wanted
 
 
-def min_scores_for(conf: float, wanted: np.ndarray) -> np.ndarray:
+def conf_by_class(names: tuple[str, ...], conf: ClassConf, otherwise: float | np.ndarray) -> np.ndarray:
+    """FP64 [classes]: each class's threshold. A class of which `conf` says nothing gets it from `otherwise`."""
+    thresholds = np.full(len(names), otherwise if conf.default is None else conf.default, np.float64)
+    given = np.zeros(len(names), bool)
+    for entry, value in conf.by_class:
+        named = wanted_classes(names, [entry])
+        if (named & given).any():
+            raise PipelineError(f"{option('conf')} has two values for {names[named.argmax()]!r}. Leave one out.")
+        thresholds[named] = value
+        given |= named
+    return thresholds
+
+
+def min_scores_for(conf: float | np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """FP32 [1,classes]: the score to exceed for each class, which is infinity for one that is not wanted."""
     return np.where(wanted, conf, np.inf).astype(np.float32)[None]
