@@ -1,10 +1,14 @@
 """Expected failures. Each message gives the cause and the fix, and reaches a terminal without a traceback."""
 
+import re
 import shlex
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
+
+from pipeline.environment import gpu_extra
 
 
 class PipelineError(Exception):
@@ -59,13 +63,27 @@ def options_spelled(spell: Callable[[str, object], str]) -> Iterator[None]:
         _spell = previous
 
 
+def quote(word: object) -> str:
+    """One word of a command, quoted as this system's shell needs it. cmd.exe knows only double quotes."""
+    text = str(word)
+    if sys.platform != "win32":
+        return shlex.quote(text)
+    if re.fullmatch(r"[\w.:/\\+-]+", text):
+        return text
+    escaped = re.sub(r'(\\+)(?="|\Z)', r"\1\1", text)  # or they would escape the quotation mark after them
+    return '"' + escaped.replace('"', '""') + '"'
+
+
 def command(*words: object) -> str:
     """A command of ours that can be pasted into a shell, whatever the paths in it hold."""
-    return shlex.join(["python", "-m", "pipeline", *map(str, words)])
+    return " ".join(map(quote, ["python", "-m", "pipeline", *words]))
 
 
 def install_command(extra: str) -> str:
-    return f"pip install '.[{extra}]' (in the project's folder)"
+    """How to install an extra. "gpu" stands for whichever of the GPU extras fits this machine."""
+    if extra == "gpu":
+        extra = gpu_extra()
+    return f"pip install {quote(f'.[{extra}]')} (in the project's folder)"
 
 
 def require(module: str, extra: str) -> ModuleType:
