@@ -149,6 +149,17 @@ def output_layouts(spec: Spec, names: Iterable[str]) -> dict[str, TensorLayout]:
 
 
 @dataclass(frozen=True)
+class Verification:
+    """How an engine compared with its ONNX graph when it was built, and how fast it was."""
+
+    form: str  # "default", or the safer form that was built
+    images: int
+    objects: int  # compared, over all runs; 0 if the model found nothing in the images
+    matched: int
+    images_per_second: float  # the engine alone, at the full batch
+
+
+@dataclass(frozen=True)
 class Sidecar:
     """What is known about an engine."""
 
@@ -162,6 +173,7 @@ class Sidecar:
     compute_capability: str
     size: int
     sha256: str
+    verification: Verification | None = None  # None for a graph that is no detector, and in older files
 
 
 def sidecar_path(engine: Path) -> Path:

@@ -26,6 +26,7 @@ FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 PARSED_ONLY = {
     r"\w://": "needs a stream or an object store",
     r"\bdetect\b.*(?<!--stride)(?<!--batch)(?<!--max-det)(?<!--bit-depth) \d+( |$)|/dev/video": "needs a webcam",
+    r"pipeline serve\b": "runs until it is stopped",
     r"--ray\b": "needs a cluster",
     r"--device[ =](all|\d)": "needs GPUs",
     r"\bbuild .*--(triton|plugin)\b": "needs an engine, and so a GPU",
@@ -36,6 +37,8 @@ PARSED_ONLY = {
 NOT_RUN = {
     r"scripts/(demo|test)\b|\. \.venv/bin/activate$": "makes or enters the environment that the tests run in",
     r"tritonserver ": "is another program",
+    r"(pip|docker) ": "installs the package, which tests/test_install.py covers",
+    r"^curl ": "needs a running server, which tests/serve covers",
 }
 
 

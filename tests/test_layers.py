@@ -6,12 +6,25 @@ import graphlib
 from tests.support import ROOT
 
 LAYERS = [
-    ["errors", "files", "text", "ownership", "spec", "rle", "results", "geometry", "classes", "concurrency", "demo"],
+    [
+        "environment",
+        "errors",
+        "files",
+        "text",
+        "ownership",
+        "spec",
+        "rle",
+        "results",
+        "geometry",
+        "classes",
+        "concurrency",
+        "demo",
+    ],
     ["graph", "images", "gpu"],
     ["video", "models", "outputs", "sources"],
     ["tiling", "backends"],
-    ["batching", "prefetch", "streaming", "tracking", "detector"],
-    ["export", "build", "evaluation", "cluster", "job", "bench", "serve"],
+    ["batching", "prefetch", "streaming", "tracking", "viewing", "detector"],
+    ["export", "evaluation", "build", "cluster", "job", "bench", "serve"],
     ["cli", "__main__"],
 ]
 ORDER = [part for layer in LAYERS for part in layer]
