@@ -11,6 +11,7 @@ from pipeline.errors import PipelineError
 from pipeline.geometry import Placement
 from pipeline.results import BatchResult
 from pipeline.spec import BIT_DEPTHS, Spec, Thresholds
+from pipeline.tiling.grid import check_options
 
 if TYPE_CHECKING:
     from pipeline.gpu.cuda import Gpu
@@ -32,8 +33,11 @@ class BackendOptions:
     batch: int | None = None
     bit_depth: int | None = None
     decoder: str = "auto"
+    tile: bool | int | None = None  # True for tiles of the model's size
+    tile_overlap: float | None = None
 
     def __post_init__(self) -> None:
+        check_options(self.tile, self.tile_overlap)
         if self.decoder not in ("auto", "gpu", "cpu"):
             raise PipelineError(f"the decoder must be auto, gpu or cpu, not {self.decoder!r}")
         if self.bit_depth not in (None, *BIT_DEPTHS):
@@ -70,8 +74,11 @@ class Backend(Protocol):
     def take_gpu_array(self, array: Any, copy: bool) -> Any:
         """A GPU array as an item for `run`. Must be called on the thread that produced it."""
 
-    def warm_up(self) -> None:
-        """Do now what the first calls to `run` side by side would."""
+    def copy_image(self, image: Any) -> Any:
+        """An array on the host, or a PIL image, as an item for `run` that later changes to it do not reach."""
+
+    def warm_up(self, all_sizes: bool = False) -> None:
+        """Do now what the first calls to `run` side by side would: with full batches, or with those of any size."""
 
     def close(self) -> None: ...
 

@@ -38,6 +38,14 @@ def load_image(item: Any, canvas: Canvas, bit_depth: int | None) -> HostImage:
     return HostImage(pixels, placement)
 
 
+def copy_image(item: Any, canvas: Canvas, bit_depth: int | None, shrink: bool) -> HostImage | np.ndarray:
+    """A copy of an image in memory. Tiles need all of its pixels; otherwise `shrink` keeps only those of the canvas."""
+    if not shrink:
+        return _pixels(item, bit_depth).copy()
+    image = load_image(item, canvas, bit_depth)
+    return HostImage(image.pixels.copy(), image.placement)
+
+
 def _pixels(item: Any, bit_depth: int | None) -> np.ndarray:
     if isinstance(item, np.ndarray):
         return decode.from_array(item, bit_depth)

@@ -12,7 +12,7 @@ import onnxruntime
 
 from pipeline.backends.base import BackendOptions, Launch, StageEnded, launches
 from pipeline.backends.finish import finish
-from pipeline.backends.inputs import load_image
+from pipeline.backends.inputs import copy_image, load_image
 from pipeline.backends.masks import trace_on_cpu
 from pipeline.backends.nms import Candidates, select_batch
 from pipeline.backends.onnxruntime.cropping import MIN_SCORE, crop_branches
@@ -25,6 +25,7 @@ from pipeline.graph.inference import open_session
 from pipeline.graph.onnxfile import CANDIDATE_COUNT
 from pipeline.results import BatchResult
 from pipeline.spec import INPUT, PROTOS
+from pipeline.tiling.grid import Tiling
 
 _FIRST_CANDIDATES = 1024  # K, until an image needs more
 
@@ -47,6 +48,7 @@ class OnnxBackend:
         self.group = self.batch
         self.workers = min(cores(), 16)  # an image for each core is faster than all cores on each image
         self._bit_depth = options.bit_depth
+        self._tiling = Tiling.from_options(spec.canvas, options.tile, options.tile_overlap)
         self._users_max_det = users_max_det(spec, options)
         self._candidate_count = _FIRST_CANDIDATES
         self._model = crop_branches(onnxfile.detach_tail(model, spec))
@@ -77,7 +79,10 @@ class OnnxBackend:
     def take_gpu_array(self, array: Any, copy: bool) -> Any:
         raise ImageError("the array is on a GPU, but an ONNX file runs on the CPU. Use an engine, or a NumPy array.")
 
-    def warm_up(self) -> None:
+    def copy_image(self, image: Any) -> Any:
+        return copy_image(image, self.spec.canvas, self._bit_depth, shrink=self._tiling is None)
+
+    def warm_up(self, all_sizes: bool = False) -> None:
         self._session(alone=False)
 
     def close(self) -> None:

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from pipeline.backends.base import BackendOptions, StageEnded, launches
-from pipeline.backends.inputs import HostImage, load_image
+from pipeline.backends.inputs import HostImage, copy_image, load_image
 from pipeline.backends.request import apply_options, users_max_det
 from pipeline.backends.tensorrt.engine import Engine
 from pipeline.backends.tensorrt.foreign import describe_engine
-from pipeline.backends.tensorrt.runner import Runner
+from pipeline.backends.tensorrt.runner import Runner, padded_batch
 from pipeline.backends.tensorrt.staging import Stager, groups
 from pipeline.concurrency import ResourcePool, cores
 from pipeline.errors import ImageError, PipelineError, command, option
@@ -30,6 +30,7 @@ from pipeline.images.pictures import DeviceImage, Frame
 from pipeline.models.files import EngineFile
 from pipeline.results import BatchResult
 from pipeline.spec import INPUT
+from pipeline.tiling.grid import Tiling
 
 log = logging.getLogger("pipeline")
 
@@ -58,6 +59,9 @@ class TensorRTBackend:
                 self._runners = ResourcePool(new_runner, _RUNNERS)
             self._codec = starting_codec.result()
         self._stagers = ResourcePool(partial(Stager, gpu, self._codec), self.workers)
+        self._least_batch = engine.inputs[INPUT].least[0]
+        self._bit_depth = options.bit_depth
+        self._tiling = Tiling.from_options(self.spec.canvas, options.tile, options.tile_overlap)
         self._load_image = partial(load_image, canvas=self.spec.canvas, bit_depth=options.bit_depth)
         self._cpu_decoders = ThreadPoolExecutor(cores(), "pipeline-decode")
         self._gpu_arrays = GpuArrays(gpu)
@@ -157,10 +161,16 @@ class TensorRTBackend:
     def take_gpu_array(self, array: Any, copy: bool) -> DeviceImage:
         return self._gpu_arrays.as_image(array, copy)
 
-    def warm_up(self) -> None:
+    def copy_image(self, image: Any) -> Any:
+        return copy_image(image, self.spec.canvas, self._bit_depth, shrink=self._tiling is None)
+
+    def warm_up(self, all_sizes: bool = False) -> None:
+        counts = range(1, self.batch + 1) if all_sizes else [self.batch]
+        sizes = {padded_batch(count, self._least_batch, max(self.batch, self._least_batch)) for count in counts}
         with self.gpu.current():
             for runner in self._runners.fill():
-                runner.warm_up(self.batch)
+                for size in sorted(sizes, reverse=True):
+                    runner.warm_up(size)
             for stager in self._stagers.fill():
                 stager.warm_up(min(self.group, 128), self.spec.canvas)
 
