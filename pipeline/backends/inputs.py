@@ -30,7 +30,7 @@ def load_image(item: Any, canvas: Canvas, bit_depth: int | None) -> HostImage:
     if isinstance(item, Frame):
         pixel_aspect = item.pixel_aspect
         item = item.pixels
-    pixels = _pixels(item, bit_depth)
+    pixels = load_pixels(item, bit_depth)
     height, width = pixels.shape[:2]
     placement = place(canvas, width, height, pixel_aspect)
     if placement.width * placement.height < width * height:
@@ -41,12 +41,13 @@ def load_image(item: Any, canvas: Canvas, bit_depth: int | None) -> HostImage:
 def copy_image(item: Any, canvas: Canvas, bit_depth: int | None, shrink: bool) -> HostImage | np.ndarray:
     """A copy of an image in memory. Tiles need all of its pixels; otherwise `shrink` keeps only those of the canvas."""
     if not shrink:
-        return _pixels(item, bit_depth).copy()
+        return load_pixels(item, bit_depth).copy()
     image = load_image(item, canvas, bit_depth)
     return HostImage(image.pixels.copy(), image.placement)
 
 
-def _pixels(item: Any, bit_depth: int | None) -> np.ndarray:
+def load_pixels(item: Any, bit_depth: int | None) -> np.ndarray:
+    """A path, bytes, an array or a PIL image as upright HWC BGR, at its full size. Raises `ImageError`."""
     if isinstance(item, np.ndarray):
         return decode.from_array(item, bit_depth)
     if isinstance(item, str):
