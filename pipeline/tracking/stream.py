@@ -1,0 +1,143 @@
+"""Tracking as a filter over a stream of results, with a tracker for each sequence."""
+
+import logging
+from collections import deque
+from collections.abc import Generator, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.models.files import export_again
+from pipeline.outputs.drawing.overlay import TRAIL_SECONDS, Overlay, Sighting
+from pipeline.results import Detections, Result
+from pipeline.text import printable
+from pipeline.tracking.bytetrack import ByteTracker
+from pipeline.tracking.events import EventFinder
+from pipeline.tracking.regions import Regions, out_of_view, parse_regions
+from pipeline.tracking.sequences import StillClock, sequence_of
+from pipeline.video import CameraLost, is_live
+
+log = logging.getLogger("pipeline")
+
+WEAK_SCORE = 0.1  # down to which a box can continue a track
+_TRAIL_POINTS = 12
+
+
+def weak_scores(min_scores: np.ndarray, baked_conf: float | None, model: Path) -> np.ndarray:
+    """The scores to ask of a model when tracking, with a warning if it cannot go as low as tracking wants.
+
+    Args:
+        min_scores: FP32 [1,classes], as without tracking. A class at infinity stays unwanted.
+        baked_conf: the lowest score that the model gives, or None if it takes any threshold.
+        model: its file, for the warning.
+    """
+    lowest = WEAK_SCORE
+    if baked_conf is not None and baked_conf > WEAK_SCORE:
+        lowest = baked_conf
+        log.warning(
+            "warning: %s gives no scores below %g, so tracks will break more often where objects are partly hidden. "
+            "For scores down to %g: %s, then build again",
+            *(model.name, baked_conf, WEAK_SCORE, export_again(model, "--conf", WEAK_SCORE)),
+        )
+    return np.where(np.isinf(min_scores), min_scores, np.minimum(min_scores, lowest)).astype(np.float32)
+
+
+class Tracking:
+    """Gives results their `track_id`, `events` and `overlay`.
+
+    Args:
+        min_scores: [1,classes], the score to exceed for starting a track. The results go lower: see `weak_scores`.
+        lines, zones: where to count, as `parse_regions` takes them.
+        fps: the rate at which still images were taken.
+        report_weak: keep the boxes below `min_scores` that continue a track. Otherwise they work unseen.
+
+    Raises:
+        PipelineError: a line, a zone or the rate is not valid.
+    """
+
+    def __init__(
+        self,
+        min_scores: np.ndarray,
+        *,
+        lines: Iterable[Any] = (),
+        zones: Iterable[Any] = (),
+        fps: float | None = None,
+        report_weak: bool = True,
+    ) -> None:
+        self._start_scores = min_scores.ravel()
+        self._regions = parse_regions(lines, zones)
+        self._clock = StillClock(fps)
+        self._report_weak = report_weak
+        self._sequences: dict[str, _Sequence] = {}
+        self._file: str | None = None  # the video file that is being tracked
+
+    def follow(self, results: Iterable[Result]) -> Generator[Result, None, None]:
+        """Yield a result for each of `results`, which is closed when this is."""
+        try:
+            for result in results:
+                if isinstance(result, Detections):
+                    yield self._track(result)
+                    continue
+                if not isinstance(result, CameraLost):
+                    self._clock.tick(sequence_of(result))  # an image that cannot be read has taken its time
+                elif result.source in self._sequences:
+                    self._sequences[result.source].interrupt(result)
+                yield result
+        finally:
+            if isinstance(results, Generator):
+                results.close()
+
+    def _track(self, found: Detections) -> Detections:
+        name = sequence_of(found)
+        sequence = self._sequences.get(name)
+        if sequence is None or found.frame == 0:
+            sequence = self._begin(name, found)
+        time = self._clock.tick(name) if found.time is None else found.time
+        confident = found.confidence > self._start_scores.take(found.class_id)
+        if found.truncated and len(found) and found.confidence[-1] <= self._start_scores.min():
+            found.truncated = False  # only weak boxes can be missing
+        return sequence.track(found, confident, time, self._report_weak)
+
+    def _begin(self, name: str, first: Detections) -> "_Sequence":
+        if first.frame is not None and not is_live(name):  # files come one after the other, so the last has ended
+            if self._file is not None:
+                del self._sequences[self._file]
+            self._file = name
+        for warning in out_of_view(self._regions, first.width, first.height, printable(name)):
+            log.warning("warning: %s", warning)
+        self._sequences[name] = _Sequence(self._regions, first.names)
+        return self._sequences[name]
+
+
+class _Sequence:
+    """All that is remembered of one video, camera or folder."""
+
+    def __init__(self, regions: Regions, names: tuple[str, ...]) -> None:
+        self._tracker = ByteTracker()
+        self._finder = EventFinder(regions, names)
+        self._counts = bool(regions.lines or regions.zones)
+        self._recent: deque[Sighting] = deque(maxlen=_TRAIL_POINTS)
+        self._trail: tuple[Sighting, ...] = ()
+        self._time = 0.0
+
+    def track(self, found: Detections, confident: np.ndarray, time: float, report_weak: bool) -> Detections:
+        self._time = max(self._time, time)
+        track_ids = self._tracker.update(found.xyxy, found.confidence, found.class_id, confident, self._time)
+        found.track_id = track_ids
+        if self._counts:
+            events = self._finder.update(found, track_ids, self._tracker.ids, self._time)
+            if events:
+                found.events = [*(found.events or ()), *events]
+        found.overlay = Overlay(self._time, self._trail, self._finder.markers)
+        if not self._recent or self._time - self._recent[-1].time >= TRAIL_SECONDS / _TRAIL_POINTS:
+            self._recent.append(Sighting(self._time, track_ids.copy(), found.xyxy.copy()))  # callers may change theirs
+            self._trail = tuple(self._recent)
+
+        reported = (track_ids if report_weak else track_ids * confident).nonzero()[0]
+        return found if len(reported) == len(track_ids) else found[reported]
+
+    def interrupt(self, lost: CameraLost) -> None:
+        """End the tracks of a camera that has gone. Its record gets their exits."""
+        self._tracker.forget()
+        lost.events.extend(self._finder.forget(self._time))
