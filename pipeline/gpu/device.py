@@ -1,18 +1,20 @@
 """NVIDIA's driver itself, for what must not wait for a GPU package: telling whether there are GPUs, and waking one."""
 
 import ctypes
-import sys
 import threading
 from functools import cache
 
-_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+from pipeline.environment import DRIVER_LIBRARY, driver_cuda
+from pipeline.errors import PipelineError
+
+_COMPUTE_CAPABILITY = (75, 76)  # the driver's numbers for the attributes with its major and minor part
 
 
 @cache
 def gpu_count() -> int:
     """The number of NVIDIA GPUs; 0 without a driver."""
     try:
-        driver = ctypes.CDLL(_DRIVER)
+        driver = ctypes.CDLL(DRIVER_LIBRARY)
     except OSError:
         return 0
     count = ctypes.c_int()
@@ -21,13 +23,36 @@ def gpu_count() -> int:
     return count.value
 
 
+def compute_capability(ordinal: int) -> tuple[int, ...]:
+    """The major and minor compute capability of a GPU that `gpu_count` has counted."""
+    driver = ctypes.CDLL(DRIVER_LIBRARY)
+    device = ctypes.c_int()
+    driver.cuDeviceGet(ctypes.byref(device), ordinal)
+    parts = []
+    for attribute in _COMPUTE_CAPABILITY:
+        part = ctypes.c_int()
+        driver.cuDeviceGetAttribute(ctypes.byref(part), attribute, device)
+        parts.append(part.value)
+    return tuple(parts)
+
+
+def check_driver() -> None:
+    """Raise a `PipelineError` if there is a driver, and it is too old for every GPU extra."""
+    cuda = driver_cuda()
+    if cuda is not None and cuda < 12:
+        raise PipelineError(
+            f"NVIDIA's driver here is for CUDA {cuda}, and engines need CUDA 12 or later. "
+            "Install driver 525 or later. On the CPU, use the ONNX file."
+        )
+
+
 @cache
 def wake(ordinal: int) -> None:
     """Start making a GPU's primary context, which takes as long as all imports. `Gpu` reports what goes wrong."""
 
     def retain() -> None:
         if 0 <= ordinal < gpu_count():
-            driver = ctypes.CDLL(_DRIVER)
+            driver = ctypes.CDLL(DRIVER_LIBRARY)
             device = ctypes.c_int()
             if not driver.cuDeviceGet(ctypes.byref(device), ordinal):
                 driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), device)

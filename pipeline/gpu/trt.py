@@ -8,37 +8,78 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from pipeline.environment import driver_cuda, is_jetson, providers
 from pipeline.errors import PipelineError, install_command, require
+from pipeline.gpu.device import check_driver
 
 log = logging.getLogger("pipeline")
 _errors: deque[str] = deque(maxlen=3)
 _HALF_LAYERS = {"CONVOLUTION", "DECONVOLUTION", "ACTIVATION", "ELEMENTWISE", "POOLING", "RESIZE"}
+TURING = (7, 5)  # the least compute capability for the TensorRT and the CUDA 13 that the extras install
 
 
 def _version(module: Any) -> tuple[int, ...]:
+    if getattr(module, "__name__", "") == "tensorrt_rtx":  # it counts its versions from 1, and has the API of 11
+        return (11, 0)
     return tuple(int(part) for part in module.__version__.split(".")[:2])
 
 
 @cache
 def api() -> Any:
-    """The `tensorrt` module."""
+    """The `tensorrt` module. Raises a `PipelineError` if it is missing, too old, or does not fit the driver."""
+    check_driver()
+    if driver_cuda() == 12 and "tensorrt-cu13" in dict(providers("tensorrt") or []):
+        raise PipelineError(
+            "this TensorRT is for CUDA 13, and NVIDIA's driver here is for CUDA 12. Install driver 580 or later, or "
+            "run: pip uninstall tensorrt tensorrt-cu13 tensorrt-cu13-libs tensorrt-cu13-bindings, then "
+            f"{install_command('gpu-cu12')}"
+        )
+    if is_jetson() and providers("tensorrt") is None:
+        raise PipelineError(
+            "this Python does not see JetPack's TensorRT, and pip has none for Jetson. Make the environment with: "
+            f"/usr/bin/python3 -m venv --system-site-packages .venv, then {install_command('gpu')}"
+        )
     module = require("tensorrt", "gpu")
     if _version(module) < (8, 6):
-        raise PipelineError(f"TensorRT {module.__version__} is older than 8.6. Upgrade it: {install_command('gpu')}")
+        raise PipelineError(
+            f"TensorRT {module.__version__} is older than 8.6. Upgrade it, or start from an empty environment."
+        )
     return module
+
+
+def check_gpu(name: str, compute_capability: str) -> None:
+    """Raise a `PipelineError` for a GPU that this TensorRT no longer supports, on which it fails obscurely."""
+    version = _version(api())
+    least = TURING
+    if version < (10, 0):
+        least = (6, 0)
+    elif version < (10, 5):
+        least = (7, 0)
+    if tuple(map(int, compute_capability.split("."))) < least:
+        raise PipelineError(
+            f"{name} has compute capability {compute_capability}, and TensorRT {api().__version__} needs "
+            f"{least[0]}.{least[1]} or more. Use a newer GPU or an older TensorRT (10.4 takes 7.0, and 8.6 takes 6.0). "
+            "On the CPU, use the ONNX file."
+        )
 
 
 @cache
 def logger() -> Any:
-    """TensorRT's logger. It keeps errors for `complaint`, so that a failure is one message."""
+    """TensorRT's logger. It keeps errors for `complaint`, so that a failure is one message.
+
+    All but its verbose lines, of which a build writes many thousands, also go to our log at the debug level.
+    """
     trt = api()
+    error = int(trt.ILogger.ERROR)
+    info = int(trt.ILogger.INFO)
 
     class Logger(trt.ILogger):  # type: ignore[name-defined]
         def log(self, severity: Any, message: str) -> None:
-            if int(severity) <= int(trt.ILogger.ERROR):
+            if int(severity) > info:
+                return
+            log.debug("TensorRT: %s", message)
+            if int(severity) <= error:
                 _errors.append(" ".join(message.split()))
-            elif severity == trt.ILogger.WARNING:
-                log.debug("TensorRT: %s", message)
 
     instance = Logger()
     if hasattr(trt, "init_libnvinfer_plugins"):  # the lean runtime ships none
@@ -79,7 +120,12 @@ def has_plugin(name: str) -> bool:
 
 def strongly_typed() -> bool:
     """Whether precision comes from the graph's types (version 10 on) or from builder flags."""
-    return hasattr(api().NetworkDefinitionCreationFlag, "STRONGLY_TYPED")
+    return _version(api()) >= (10, 0)
+
+
+def can_type_weakly() -> bool:
+    """Whether builder flags can set the precision, as in `allow_int8` and `set_precision`. Version 11 removed them."""
+    return _version(api()) < (11, 0)
 
 
 def shares_profiles() -> bool:
@@ -108,9 +154,14 @@ def new_context(engine: Any, scratch: int) -> Any:
     return context
 
 
-def new_network(builder: Any) -> Any:
+def new_network(builder: Any, weakly_typed: bool = False) -> Any:
+    """An empty network. It is weakly typed before version 10, and on request where `can_type_weakly`."""
     flags = api().NetworkDefinitionCreationFlag
-    return builder.create_network(1 << int(flags.STRONGLY_TYPED if strongly_typed() else flags.EXPLICIT_BATCH))
+    if not strongly_typed():
+        return builder.create_network(1 << int(flags.EXPLICIT_BATCH))
+    if weakly_typed:
+        return builder.create_network(0)
+    return builder.create_network(1 << int(flags.STRONGLY_TYPED))
 
 
 def new_config(builder: Any) -> Any:
