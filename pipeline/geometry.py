@@ -1,6 +1,8 @@
 """The letterbox, the way back from it, and the overlap of boxes. The CPU, the kernels and calibration all use this."""
 
+from collections.abc import Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +35,11 @@ class Placements(NamedTuple):
     def from_rows(cls, rows: np.ndarray) -> "Placements":
         """`rows` [N,8] has the fields of a `Placement` in each row."""
         return cls(rows[:, 0:2], rows[:, 2:4], rows[:, 4:6], rows[:, 6:8])
+
+
+def as_rows(placements: Sequence[Placement]) -> np.ndarray:
+    """[N,8] with the fields of a placement in each row. `np.array` takes five times as long over named tuples."""
+    return np.fromiter(chain.from_iterable(placements), np.int64).reshape(-1, len(Placement._fields))
 
 
 @lru_cache(maxsize=4096)

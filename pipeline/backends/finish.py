@@ -6,7 +6,7 @@ import numpy as np
 
 from pipeline.backends.masks import Tracer, encode_masks
 from pipeline.backends.nms import Survivors
-from pipeline.geometry import Placement, Placements, to_source
+from pipeline.geometry import Placement, Placements, as_rows, to_source
 from pipeline.results import BatchResult, ImageRows
 from pipeline.spec import Spec
 
@@ -49,7 +49,7 @@ def finish(
 
     rows = wanted.nonzero()
     image_of_row = rows[0]
-    placement_of_row = np.array(placements)[image_of_row]
+    placement_of_row = as_rows(placements)[image_of_row]
     boxes = survivors.boxes[rows].astype(np.float32, copy=False).reshape(-1, 2, 2)
     result = BatchResult(
         spec.names,

@@ -4,14 +4,16 @@ All work happens in a device's primary context. It is pushed for the duration of
 program's own context (PyCUDA makes one) stays current. Each resource frees itself when its last reference goes.
 """
 
+import ctypes
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 from pipeline.errors import InternalError, OutOfMemoryError, PipelineError, command, require
-from pipeline.gpu.device import gpu_count
+from pipeline.gpu.device import DRIVER_LIBRARY, gpu_count
 
 driver: Any = require("cuda.bindings.driver", "gpu")
 
@@ -25,16 +27,37 @@ def out_of_memory() -> OutOfMemoryError:
 def call(function: Callable[..., tuple], *arguments: Any) -> Any:
     """Call a driver function, check its status, and return what follows the status."""
     status, *values = function(*arguments)
-    if status == driver.CUresult.CUDA_SUCCESS:
-        return values[0] if len(values) == 1 else values
+    if status:
+        raise _error(function.__name__, status)
+    return values[0] if len(values) == 1 else values
+
+
+def quick_call(name: str, *arguments: Any) -> None:
+    """Call a driver function that takes handles or numbers and returns at once, without releasing the GIL.
+
+    The bindings release it for every call, and a busy interpreter takes far longer to give it back than these take.
+    """
+    status = _quick_function(name, len(arguments))(*map(int, arguments))
+    if status:
+        raise _error(name, driver.CUresult(status))
+
+
+@cache
+def _quick_function(name: str, arguments: int) -> Callable[..., int]:
+    function = getattr(ctypes.PyDLL(DRIVER_LIBRARY), name)
+    function.argtypes = [ctypes.c_uint64] * arguments
+    return function
+
+
+def _error(function: str, status: Any) -> PipelineError:
     if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise out_of_memory()
+        return out_of_memory()
     if status == driver.CUresult.CUDA_ERROR_NOT_INITIALIZED:
-        raise PipelineError(
+        return PipelineError(
             "CUDA does not work in a process that was forked after its parent had used the GPU. "
             'Start the process with multiprocessing.get_context("spawn").'
         )
-    raise InternalError(f"{function.__name__} failed: {status.name}")
+    return InternalError(f"{function} failed: {status.name}")
 
 
 class Gpu:
@@ -56,11 +79,11 @@ class Gpu:
     @contextmanager
     def current(self) -> Iterator[None]:
         """Make this GPU's context the calling thread's for the length of the block."""
-        call(driver.cuCtxPushCurrent, self.context)
+        quick_call("cuCtxPushCurrent_v2", self.context)
         try:
             yield
         finally:
-            driver.cuCtxPopCurrent()
+            _quick_function("cuCtxPopCurrent_v2", 1)(0)
 
     def on_release(self, owner: object, destroy: Callable[..., Any], *arguments: Any) -> None:
         """Call `destroy` in this context when `owner` is collected."""
@@ -100,13 +123,13 @@ class Stream:
         if spin:
             call(driver.cuStreamSynchronize, self.handle)
         else:
-            call(driver.cuEventRecord, self._done, self.handle)
+            quick_call("cuEventRecord", self._done, self.handle)
             call(driver.cuEventSynchronize, self._done)
 
     def wait_for(self, other: "Stream") -> None:
         """Hold back this stream's next work, but not the host, until `other` has done all that it has now."""
-        call(driver.cuEventRecord, other._done, other.handle)
-        call(driver.cuStreamWaitEvent, self.handle, other._done, 0)
+        quick_call("cuEventRecord", other._done, other.handle)
+        quick_call("cuStreamWaitEvent", self.handle, other._done, 0)
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None] | None:
         """Record what `enqueue` puts on this stream as a CUDA graph, without running it.
@@ -126,7 +149,7 @@ class Stream:
         call(driver.cuGraphDestroy, graph)
 
         def replay() -> None:
-            call(driver.cuGraphLaunch, executable, self.handle)
+            quick_call("cuGraphLaunch", executable, self.handle)
 
         self._gpu.on_release(replay, driver.cuGraphExecDestroy, executable)
         return replay
@@ -147,6 +170,6 @@ class LaunchQueue:
     def append(self, stream: Stream, launch: Callable[[], None]) -> None:
         """Call `launch` now. What it puts on `stream` starts when the launch before it has ended."""
         with self._lock:
-            call(driver.cuStreamWaitEvent, stream.handle, self._last, 0)
+            quick_call("cuStreamWaitEvent", stream.handle, self._last, 0)
             launch()
-            call(driver.cuEventRecord, self._last, stream.handle)
+            quick_call("cuEventRecord", self._last, stream.handle)

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pipeline.gpu.cuda import Gpu, Stream, call, driver
+from pipeline.gpu.cuda import Gpu, Stream, call, driver, quick_call
 
 _ALIGNMENT = 256  # bytes; what TensorRT asks of a tensor's address
 
@@ -43,10 +43,10 @@ class PinnedBuffer(Buffer):
         self.host = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self.host_pointer))
 
     def upload(self, stream: Stream, size: int, start: int = 0) -> None:
-        call(driver.cuMemcpyHtoDAsync, self.pointer + start, self.host_pointer + start, size, stream.handle)
+        quick_call("cuMemcpyHtoDAsync_v2", self.pointer + start, self.host_pointer + start, size, stream.handle)
 
     def download(self, stream: Stream, size: int) -> None:
-        call(driver.cuMemcpyDtoHAsync, self.host_pointer, self.pointer, size, stream.handle)
+        quick_call("cuMemcpyDtoHAsync_v2", self.host_pointer, self.pointer, size, stream.handle)
 
 
 AnyBuffer = TypeVar("AnyBuffer", bound=Buffer)

@@ -1,7 +1,8 @@
 """Reading many files into one buffer.
 
-A thread gives up the interpreter's lock for each system call, and waits longer to get it back than a cached file takes.
-So on Linux a batch is read in one call, `io_submit`, and threads take turns at opening and closing.
+A thread releases the GIL for each system call, and waits longer to get it back than a cached file takes to read. So on
+Linux a batch is read in one call, `io_submit`, and threads take turns at opening and closing. docs/performance.md
+gives what each gains.
 """
 
 import ctypes
@@ -15,8 +16,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -24,32 +24,43 @@ from pipeline.images.decode import OPEN_FLAGS
 
 AT_ONCE = 32  # open files for each thread
 Item = TypeVar("Item")
-_busy, _TURN = threading.Lock(), 0.005  # seconds
-# The numbers of io_setup, io_submit and io_getevents, and the kernel's structures: see aio_abi.h.
-_CALLS = {"x86_64": (206, 209, 208), "aarch64": (0, 2, 4)}.get(platform.machine()) if sys.platform == "linux" else None
-_REQUEST = np.dtype("u8,u4,u4,u2,i2,u4,u8,u8,i8,u8,u4,u4")
-_TAG, _FILE, _ADDRESS, _SIZE = "f0", "f5", "f6", "f7"
+_OPENCV_ROW = (1 << 31) - 1  # bytes
+_TURN_SECONDS = 0.005
+_turn = threading.Lock()
+
+
+class Read(NamedTuple):
+    file: str | bytes  # a path, or the content itself
+    start: int  # in the buffer
+    size: int
+
+
+class _SystemCalls(NamedTuple):
+    io_setup: int
+    io_submit: int
+    io_getevents: int
+
+
+_CALLS = None
+if sys.platform == "linux":
+    _CALLS = {"x86_64": _SystemCalls(206, 209, 208), "aarch64": _SystemCalls(0, 2, 4)}.get(platform.machine())
 _libc = ctypes.CDLL(None, use_errno=True) if _CALLS else None
-_idle: "queue.SimpleQueue[int]" = queue.SimpleQueue()  # contexts; destroying one would take tens of milliseconds
+_idle_contexts: "queue.SimpleQueue[int]" = queue.SimpleQueue()  # destroying one would take tens of milliseconds
 
-
-def _in_turn(items: Iterable[Item]) -> Iterator[Item]:
-    """For a quick system call on each. Calls that are slow wait for a disk or a network, and need no turn."""
-    rest = iter(items)
-    if _busy.acquire(timeout=10 * _TURN):
-        try:
-            end = time.perf_counter() + _TURN
-            for item in rest:
-                yield item
-                if time.perf_counter() > end:
-                    break
-        finally:
-            _busy.release()
-    yield from rest
+# The fields that we use of the kernel's `iocb` and `io_event`: see aio_abi.h. An `iocb` of zeros is a read.
+_REQUEST = np.dtype(
+    {
+        "names": ["tag", "descriptor", "address", "size"],
+        "formats": ["u8", "u4", "u8", "u8"],
+        "offsets": [0, 20, 24, 32],
+        "itemsize": 64,
+    }
+)
+_EVENT = np.dtype({"names": ["tag", "result"], "formats": ["i8", "i8"], "offsets": [0, 16], "itemsize": 32})
 
 
 def sizes(files: Iterable[str | bytes]) -> list[int]:
-    """Of paths or contents. 0 for a path to anything but an ordinary file."""
+    """The sizes of paths or contents. 0 for a path to anything but an ordinary file."""
 
     def size(path: str) -> int:
         try:
@@ -61,57 +72,104 @@ def sizes(files: Iterable[str | bytes]) -> list[int]:
     return [size(file) if isinstance(file, str) else len(file) for file in _in_turn(files)]
 
 
-def gather(buffer: np.ndarray, jobs: Sequence[tuple[str | bytes, int, int]]) -> list[bool]:
-    """Put each (path or content, start, size) into `buffer`. False where that many bytes could not be read."""
-    whole, view = [True] * len(jobs), buffer.data.cast("B")
-    for first in range(0, len(jobs), AT_ONCE):
-        reads = []
+def concatenate(arrays: Sequence[np.ndarray], buffer: np.ndarray) -> None:
+    """Copy uint8 arrays end to end to the start of `buffer`."""
+    import cv2  # it copies many arrays in one call, without the GIL
+
+    per_call = max(1, _OPENCV_ROW // max(array.size for array in arrays))
+    start = 0
+    for first in range(0, len(arrays), per_call):
+        rows = [array.reshape(1, -1) for array in arrays[first : first + per_call]]
+        end = start + sum(row.size for row in rows)
+        cv2.hconcat(rows, buffer[None, start:end])
+        start = end
+
+
+def gather(buffer: np.ndarray, reads: Sequence[Read]) -> list[bool]:
+    """Put files, which follow each other from its start, into `buffer`. False for each that was not read in full."""
+    contents = [np.frombuffer(read.file, np.uint8) for read in reads if isinstance(read.file, bytes)]
+    if len(contents) == len(reads) > 1:
+        concatenate(contents, buffer)
+        return [True] * len(reads)
+    were_read = []
+    for first in range(0, len(reads), AT_ONCE):
+        were_read += _gather_at_once(buffer, reads[first : first + AT_ONCE])
+    return were_read
+
+
+def _gather_at_once(buffer: np.ndarray, reads: Sequence[Read]) -> list[bool]:
+    memory = buffer.data.cast("B")
+    were_read = [False] * len(reads)
+    opened = []
+    try:
+        for index, (file, start, size) in enumerate(_in_turn(reads)):
+            if isinstance(file, bytes):
+                memory[start : start + size] = file
+                were_read[index] = True
+                continue
+            try:
+                opened.append((index, os.open(file, OPEN_FLAGS), start, size))
+            except OSError:
+                continue
+        counts = _read_together(buffer, opened) if len(opened) > 1 else {}
+        for index, descriptor, start, size in opened:
+            if counts.get(index) == size:
+                were_read[index] = True
+                continue
+            with suppress(OSError), os.fdopen(descriptor, "rb", closefd=False) as reader:
+                were_read[index] = reader.readinto(memory[start : start + size]) == size
+    finally:
+        for _, descriptor, _, _ in _in_turn(opened):
+            os.close(descriptor)
+    return were_read
+
+
+def _in_turn(items: Iterable[Item]) -> Iterator[Item]:
+    """Yield items for a quick system call on each, while no other thread makes its own.
+
+    The turn ends early if the calls are slow: those wait for a disk or a network, and gain from running side by side.
+    """
+    remaining = iter(items)
+    if _turn.acquire(timeout=10 * _TURN_SECONDS):
         try:
-            for index, (file, start, size) in enumerate(_in_turn(jobs[first : first + AT_ONCE]), first):
-                try:
-                    if isinstance(file, str):
-                        reads.append((index, os.open(file, OPEN_FLAGS), start, size))
-                    else:
-                        view[start : start + size] = file
-                except OSError:
-                    whole[index] = False
-            counts = _together(buffer, reads) if len(reads) > 1 else {}
-            for index, descriptor, start, size in reads:
-                if counts.get(index) != size:
-                    whole[index] = False
-                    with suppress(OSError), os.fdopen(descriptor, "rb", closefd=False) as reader:
-                        whole[index] = reader.readinto(view[start : start + size]) == size
+            deadline = time.perf_counter() + _TURN_SECONDS
+            for item in remaining:
+                yield item
+                if time.perf_counter() > deadline:
+                    break
         finally:
-            for _, descriptor, _, _ in _in_turn(reads):
-                os.close(descriptor)
-    return whole
+            _turn.release()
+    yield from remaining
 
 
-def _together(buffer: np.ndarray, reads: list[tuple[int, int, int, int]]) -> dict[int, int]:
-    """The bytes read for each (tag, descriptor, start, size) that the kernel took."""
+def _read_together(buffer: np.ndarray, reads: list[tuple[int, int, int, int]]) -> dict[int, int]:
+    """Give each (tag, descriptor, start, size) to the kernel. Returns the bytes read, by tag, for those it took."""
     if _CALLS is None:
         return {}
-    set_up, submit, collect = (partial(_system, number) for number in _CALLS)
     try:
-        context = _idle.get_nowait()
+        context = _idle_contexts.get_nowait()
     except queue.Empty:
-        if set_up(AT_ONCE, ctypes.addressof(handle := ctypes.c_ulong())):
+        handle = ctypes.c_ulong()
+        if _system_call(_CALLS.io_setup, AT_ONCE, ctypes.addressof(handle)):
             return {}
         context = handle.value
-    requests, events = np.zeros(len(reads), _REQUEST), np.zeros((len(reads), 4), np.int64)
-    requests[_TAG], requests[_FILE], requests[_ADDRESS], requests[_SIZE] = zip(*reads, strict=True)
-    requests[_ADDRESS] += np.uint64(buffer.ctypes.data)
+    requests = np.zeros(len(reads), _REQUEST)
+    requests["tag"], requests["descriptor"], requests["address"], requests["size"] = zip(*reads, strict=True)
+    requests["address"] += np.uint64(buffer.ctypes.data)
     pointers = requests.ctypes.data + _REQUEST.itemsize * np.arange(len(reads))
-    taken, done = submit(context, len(reads), pointers.ctypes.data), 0
+    taken = _system_call(_CALLS.io_submit, context, len(reads), pointers.ctypes.data)
+
+    events = np.zeros(len(reads), _EVENT)
+    done = 0
     while done < taken:
-        count = collect(context, taken - done, taken - done, events[done:].ctypes.data, 0)
+        count = _system_call(_CALLS.io_getevents, context, taken - done, taken - done, events[done:].ctypes.data, 0)
         if count < 0 and ctypes.get_errno() != errno.EINTR:
             raise OSError(ctypes.get_errno(), "cannot wait for files that are being read")
         done += max(count, 0)
-    _idle.put(context)
-    return dict(events[:done, ::2].tolist())  # an event is: tag, request, result, unused
+    _idle_contexts.put(context)
+    return dict(events[:done].tolist())
 
 
-def _system(number: int, *arguments: int) -> int:
+def _system_call(number: int, *arguments: int) -> int:
     assert _libc
     return int(_libc.syscall(number, *map(ctypes.c_long, arguments)))

@@ -15,7 +15,7 @@ def gather(request, monkeypatch):
 
     def run(files, sizes):
         buffer, starts = np.full(sum(sizes) + 1, 7, np.uint8), np.cumsum([0, *sizes]).tolist()
-        jobs = list(zip(files, starts, sizes, strict=False))
+        jobs = list(map(bulk.Read, files, starts, sizes))
         whole = bulk.gather(buffer, jobs)
         assert buffer[-1] == 7
         return [buffer[at : at + size].tobytes() if ok else None for (_, at, size), ok in zip(jobs, whole, strict=True)]
@@ -39,6 +39,13 @@ def test_paths_and_contents_arrive_whole_on_many_threads_and_no_file_stays_open(
     assert len(os.listdir("/proc/self/fd")) == before  # noqa: PTH208
 
 
+@pytest.mark.parametrize("longest_row", [1 << 30, 700_000])
+def test_contents_alone_arrive_whole(gather, tmp_path, monkeypatch, longest_row):
+    monkeypatch.setattr(bulk, "_OPENCV_ROW", longest_row)
+    _, contents = write(tmp_path, 9)
+    assert gather(contents, bulk.sizes(contents)) == contents
+
+
 def test_only_ordinary_files_have_a_size(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     assert bulk.sizes([str(tmp_path / name) for name in ("pipe", "", "missing", "nul\0")]) == [0, 0, 0, 0]
@@ -59,5 +66,5 @@ def test_the_kernel_reads_a_batch_in_one_call(tmp_path, monkeypatch):
     files, contents = write(tmp_path, 5)
     monkeypatch.delattr(os, "fdopen")  # which reading one by one needs
     sizes = bulk.sizes(files)
-    jobs = list(zip(files, np.cumsum([0, *sizes]).tolist(), sizes, strict=False))
+    jobs = list(map(bulk.Read, files, np.cumsum([0, *sizes]).tolist(), sizes))
     assert all(bulk.gather(buffer := np.zeros(sum(sizes), np.uint8), jobs)) and buffer.tobytes() == b"".join(contents)

@@ -19,7 +19,6 @@ from pipeline.spec import Canvas
 # What a stager holds at a time, of files and of their pixels. A JPEG that is larger on its own is decoded on the CPU.
 FILE_BYTES = 64 << 20
 PIXEL_BYTES = 256 << 20
-_OPENCV_ROW = (1 << 31) - 1  # bytes
 
 
 class Jpeg(NamedTuple):
@@ -90,7 +89,7 @@ class Stager:
                 others.append(index)
             elif end + size <= FILE_BYTES:
                 indices.append(index)
-                reads.append((file, end, size))
+                reads.append(bulk.Read(file, end, size))
                 end += size
             else:
                 break
@@ -141,12 +140,7 @@ class Stager:
         if len(arrays) == 1 and arrays[0].flags.c_contiguous:
             memory.fill(self._stream, arrays[0])  # the driver overlaps its own copy to pinned memory with the transfer
         else:
-            import cv2  # it copies many arrays in one call, without the GIL
-
-            step = max(1, _OPENCV_ROW // max(array.size for array in arrays))
-            for first in range(0, len(arrays), step):
-                rows = [array.reshape(1, -1) for array in arrays[first : first + step]]
-                cv2.hconcat(rows, memory.host[None, starts[first] : starts[first + len(rows)]])
+            bulk.concatenate(arrays, memory.host)
             memory.upload(self._stream, starts[-1])
         self._uploading = True
         images = []
