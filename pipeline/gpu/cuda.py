@@ -12,8 +12,9 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
+from pipeline.environment import DRIVER_LIBRARY
 from pipeline.errors import InternalError, OutOfMemoryError, PipelineError, command, require
-from pipeline.gpu.device import DRIVER_LIBRARY, gpu_count
+from pipeline.gpu.device import gpu_count
 
 driver: Any = require("cuda.bindings.driver", "gpu")
 
