@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -20,6 +19,7 @@ from pipeline.classes import ClassConf, Conf, parse_conf
 from pipeline.errors import ImageError, PipelineError
 from pipeline.images.pages import has_pages
 from pipeline.images.pictures import Frame
+from pipeline.models.cache import runnable_model
 from pipeline.results import BatchResult, Detections, Failure, Result
 from pipeline.streaming import Streamer, VideoSource
 from pipeline.video import is_live, is_video, public_name
@@ -72,10 +72,10 @@ class Detector:
         bit_depth: int | None = None,
         decoder: str = "auto",
     ) -> None:
-        self._model = Path(model)
         class_conf = parse_conf(conf)
         self._options = BackendOptions(device, class_conf.lowest, iou, max_det, agnostic, batch, bit_depth, decoder)
-        backend = open_backend(self._model, self._options)
+        self.model = runnable_model(model, device, batch=batch)
+        backend = open_backend(self.model, self._options)
         self.spec = backend.spec
         self.names = backend.spec.names
         self.class_conf = self._conf_by_class(class_conf, otherwise=backend.thresholds.conf)
@@ -196,7 +196,7 @@ class Detector:
     def _conf_by_class(self, conf: ClassConf, otherwise: float | np.ndarray) -> np.ndarray:
         """Each class's threshold. Refuses one that lies below what an engine has baked in."""
         class_conf = conf_by_class(self.names, conf, otherwise)
-        thresholds_for(self.spec, self._model, self.spec.tail != "runtime", conf=float(class_conf.min()))
+        thresholds_for(self.spec, self.model, self.spec.tail != "runtime", conf=float(class_conf.min()))
         return class_conf
 
     def _take(self, item: Any, copy: bool) -> Any:

@@ -51,6 +51,7 @@ class Detections:
         truncated: a limit that the user did not set was reached, so objects with low scores may be missing.
         track_id: when tracking, INT64 [N]: the same number for one object in all frames.
         events: when counting, the crossings of lines and zones in this frame. A selection keeps them all.
+        overlay: when tracking, the trails, lines, zones and totals that `plot` draws.
         pixel_aspect: a pixel's width over its height, which is not 1 in some videos.
     """
 
@@ -70,7 +71,8 @@ class Detections:
     truncated: bool = False
     pixel_aspect: float = field(default=1.0, repr=False)
     track_id: np.ndarray | None = None
-    events: list[Any] | None = None
+    events: list[dict[str, Any]] | None = None
+    overlay: Any = field(default=None, repr=False)
     error = None  # so that `if result.error` tells this from a `Failure`
 
     def __post_init__(self) -> None:

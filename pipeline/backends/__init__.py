@@ -5,6 +5,7 @@ from pathlib import Path
 from pipeline.backends.base import Backend, BackendOptions
 from pipeline.errors import PipelineError, command
 from pipeline.gpu.device import wake
+from pipeline.models.devices import parse_device
 from pipeline.models.files import EngineFile, is_engine, read_sidecar
 from pipeline.spec import Spec, sidecar_path
 
@@ -29,17 +30,15 @@ def open_backend(model: Path, options: BackendOptions) -> Backend:
 
 def choose_gpu(model: Path, device: str | int) -> int | None:
     """The GPU on which an engine is to run, or None for an ONNX file. Refuses a device that the model cannot use."""
-    numbered = str(device).isdecimal()
-    if not numbered and device not in ("auto", "cpu"):
-        raise PipelineError(f"the device must be auto, cpu or a GPU's number, not {device!r}")
+    device = parse_device(device)
     if is_engine(model):
         if device == "cpu":
             raise PipelineError(f"{model} is an engine, which needs a GPU. On the CPU, use its ONNX file.")
-        return int(device) if numbered else 0
-    if numbered:
+        return 0 if device == "auto" else int(device)
+    if isinstance(device, int):
         from pipeline.backends.tensorrt.engine import open_gpu
 
-        open_gpu(int(device))  # a missing GPU or TensorRT is the first thing to mend
+        open_gpu(device)  # a missing GPU or TensorRT is the first thing to mend
         raise PipelineError(f"an ONNX file runs on the CPU. For a GPU, first run: {command('build', model)}")
     return None
 

@@ -12,7 +12,6 @@ from pipeline.classes import check_name_count, read_names
 from pipeline.errors import PipelineError, option, require
 from pipeline.export.candidates import add_candidates, candidate_count
 from pipeline.export.check import Reference, check
-from pipeline.export.checkpoints.download import locate
 from pipeline.export.foreign import ForeignOptions, adopt
 from pipeline.export.heads.base import Network
 from pipeline.export.options import ExportOptions, Nms
@@ -20,8 +19,8 @@ from pipeline.export.sizes import parse_size, show_size
 from pipeline.files import sha256
 from pipeline.graph import onnxfile
 from pipeline.graph.tails import attach_tail
-from pipeline.models.discover import WEIGHTS
-from pipeline.models.files import default_onnx_name
+from pipeline.models.download import locate
+from pipeline.models.files import WEIGHTS, default_onnx_name
 from pipeline.spec import Origin, Spec, Tail, Task, Thresholds
 from pipeline.text import counted
 

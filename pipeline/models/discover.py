@@ -12,7 +12,7 @@ from pipeline import demo
 from pipeline.errors import PipelineError, command, option
 from pipeline.files import sha256
 from pipeline.gpu.device import gpu_count
-from pipeline.models.files import CHECKPOINT_SUFFIXES, ENGINE_SUFFIXES, read_sidecar
+from pipeline.models.files import CHECKPOINT_SUFFIXES, ENGINE_SUFFIXES, WEIGHTS, read_sidecar
 from pipeline.models.lineage import ModelFile, is_named_after_its_source, staleness
 from pipeline.spec import Origin, sidecar_path
 
@@ -20,7 +20,6 @@ log = logging.getLogger("pipeline")
 
 Verb = Literal["export", "build", "detect", "eval", "bench"]
 
-WEIGHTS = Path("weights")
 # Where the YOLO trainers save their checkpoints, and so where those get exported.
 _TRAINING_RUNS = ("runs/*/weights", "runs/*/*/weights", "runs/*/*/*/weights")
 

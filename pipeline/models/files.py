@@ -9,10 +9,16 @@ from typing import Any
 from pipeline import spec as specs
 from pipeline.errors import PipelineError, command
 from pipeline.files import refuse_lfs_pointer
+from pipeline.models.store import models_folder
 from pipeline.spec import Sidecar, sidecar_path
 
 ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
 CHECKPOINT_SUFFIXES = (".pt", ".pth")
+WEIGHTS = Path("weights")  # where a model is looked for if none is named, and where published ones are put
+
+
+def is_checkpoint(path: Path) -> bool:
+    return path.suffix.lower() in CHECKPOINT_SUFFIXES
 
 
 def is_engine(path: Path) -> bool:
@@ -22,10 +28,10 @@ def is_engine(path: Path) -> bool:
     if not path.is_file():
         raise PipelineError(f"there is no file {path}")
     suffix = path.suffix.lower()
-    if suffix in CHECKPOINT_SUFFIXES:
+    if is_checkpoint(path):
         raise PipelineError(f"{path} is a checkpoint. Export it first: {command('export', path)}")
     if suffix not in (".onnx", *ENGINE_SUFFIXES):
-        raise PipelineError(f"{path} is no model: the name must end in .onnx or {', '.join(ENGINE_SUFFIXES)}")
+        raise PipelineError(f"{path} is no model: the name must end in .pt, .onnx or {', '.join(ENGINE_SUFFIXES)}")
     return suffix != ".onnx"
 
 
@@ -97,6 +103,8 @@ class EngineFile:
 
     def unusable(self, cause: str) -> PipelineError:
         """The one message for an engine that cannot be loaded, with the command that makes it anew."""
+        if self.path.is_relative_to(models_folder()):
+            return PipelineError(f"cannot use {self.path}: {cause}. Delete its folder, and it is built anew.")
         words: list[object] = ["MODEL.onnx", "-o", self.path]
         if self.sidecar:
             words = rebuild_words(self.path.with_name(self.sidecar.origin.name), self.path, self.sidecar)

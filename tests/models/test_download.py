@@ -6,7 +6,7 @@ import pytest
 
 from pipeline.cli import main
 from pipeline.errors import PipelineError
-from pipeline.export.checkpoints import download
+from pipeline.models import download
 from tests import seeded
 
 WEIGHTS = Path("weights")
