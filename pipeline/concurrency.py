@@ -75,7 +75,7 @@ class Budget:
 
 
 class ResourcePool(Generic[Resource]):
-    """Lends up to `limit` costly objects, each to one thread at a time.
+    """Lends up to `limit` costly objects, each to one thread at a time, the one used last first.
 
     The first is made at once, and the others when they are needed. If memory allows only fewer, those have to do.
     """
@@ -83,19 +83,21 @@ class ResourcePool(Generic[Resource]):
     def __init__(self, make: Callable[[], Resource], limit: int) -> None:
         self._make = make
         self._room = threading.Semaphore(limit - 1)
-        self._idle: queue.LifoQueue[Resource] = queue.LifoQueue()
-        self._idle.put(make())
+        self._idle: list[Resource] = []
+        self._tokens: queue.SimpleQueue[None] = queue.SimpleQueue()  # one for each idle object; quicker than a lock
+        self._give_back(make())
 
     @contextmanager
     def lend(self) -> Iterator[Resource]:
         """Borrow an object for the length of the block, waiting for one if all are in use."""
-        if self._idle.empty():
+        if not self._idle:
             self._add()
-        resource = self._idle.get()
+        self._tokens.get()
+        resource = self._idle.pop()
         try:
             yield resource
         finally:
-            self._idle.put(resource)
+            self._give_back(resource)
 
     def fill(self) -> Iterator[Resource]:
         """Make all the objects now, and lend the idle ones in turn."""
@@ -104,17 +106,22 @@ class ResourcePool(Generic[Resource]):
         with ExitStack() as lent:
             while True:
                 try:
-                    resource = self._idle.get_nowait()
+                    self._tokens.get_nowait()
                 except queue.Empty:
                     return
-                lent.callback(self._idle.put, resource)
+                resource = self._idle.pop()
+                lent.callback(self._give_back, resource)
                 yield resource
+
+    def _give_back(self, resource: Resource) -> None:
+        self._idle.append(resource)
+        self._tokens.put(None)
 
     def _add(self) -> bool:
         if not self._room.acquire(blocking=False):
             return False
         try:
-            self._idle.put(self._make())
+            self._give_back(self._make())
         except OutOfMemoryError as error:
             log.debug("Running with less overlap: %s", error)
         return True

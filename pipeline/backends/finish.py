@@ -29,26 +29,30 @@ def finish(
         users_max_det: the limit on an image's objects, if the user set one. Reaching it truncates nothing.
         trace: finds the edges of masks, for a segmentation model.
     """
-    longest = int(survivors.counts.max())
+    listed = survivors.counts.tolist()
+    longest = max(listed)
     scores = survivors.scores[:, :longest]
     classes = survivors.classes[:, :longest]
     class_count = min_scores.shape[1]
     table_index = classes if len(min_scores) == 1 else classes + class_count * np.arange(len(classes))[:, None]
-    # Rows past an image's count hold anything, so their classes are clipped.
-    wanted = (scores > min_scores.take(table_index, mode="clip")) & (np.arange(longest) < survivors.counts[:, None])
+    wanted = scores > min_scores.take(table_index, mode="clip")  # rows past an image's count hold anything
+    if min(listed) < longest:
+        wanted &= np.arange(longest) < survivors.counts[:, None]
     if users_max_det is not None and users_max_det < longest:
         wanted &= wanted.cumsum(axis=1) <= users_max_det
-    counts = wanted.sum(axis=1)
-    truncated = _truncated(survivors, min_scores, counts, users_max_det)
+    rows = wanted.nonzero()
+    image_of_row = rows[0]
+    counts = np.bincount(image_of_row, minlength=len(placements))
+    truncated = survivors.cut_short.tolist()
+    if any(truncated):
+        truncated = _truncated(survivors, min_scores, counts, users_max_det).tolist()
 
     images: list[ImageRows | str] = []
     start = 0
-    for placement, count, is_truncated in zip(placements, counts.tolist(), truncated.tolist(), strict=True):
+    for placement, count, is_truncated in zip(placements, counts.tolist(), truncated, strict=True):
         images.append(ImageRows(start, start + count, placement.source_width, placement.source_height, is_truncated))
         start += count
 
-    rows = wanted.nonzero()
-    image_of_row = rows[0]
     placement_of_row = as_rows(placements)[image_of_row]
     boxes = survivors.boxes[rows].astype(np.float32, copy=False).reshape(-1, 2, 2)
     result = BatchResult(
@@ -74,12 +78,9 @@ def finish(
 
 def _truncated(survivors: Survivors, min_scores: np.ndarray, counts: np.ndarray, limit: int | None) -> np.ndarray:
     """For each image, whether an object that the caller wants may be missing. `counts` has how many it gets."""
-    truncated = survivors.cut_short
-    if not truncated.any():
-        return truncated
     # Whatever is missing scores no higher than the last survivor.
     last_scores = survivors.scores[np.arange(len(counts)), survivors.counts - 1]
-    truncated = truncated & ((survivors.counts == 0) | (last_scores > min_scores.min(axis=1)))
+    truncated = survivors.cut_short & ((survivors.counts == 0) | (last_scores > min_scores.min(axis=1)))
     if limit is not None:
         truncated &= counts < limit
     return truncated
