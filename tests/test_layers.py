@@ -24,7 +24,7 @@ LAYERS = [
     ["video", "models", "outputs", "sources"],
     ["tiling", "backends"],
     ["batching", "prefetch", "streaming", "tracking", "viewing", "detector"],
-    ["export", "evaluation", "build", "cluster", "job", "bench", "serve"],
+    ["export", "evaluation", "cluster", "job", "bench", "build", "serve"],
     ["cli", "__main__"],
 ]
 ORDER = [part for layer in LAYERS for part in layer]

@@ -36,7 +36,9 @@ def open_gpu(ordinal: int) -> "Gpu":
             raise PipelineError("there is no NVIDIA GPU here, or no driver for it. On the CPU, use the ONNX file.")
     from pipeline.gpu.cuda import Gpu
 
-    return Gpu(ordinal)
+    gpu = Gpu(ordinal)
+    trt.check_gpu(gpu.name, gpu.compute_capability)
+    return gpu
 
 
 def open_engine(path: Path, ordinal: int) -> "Engine":
