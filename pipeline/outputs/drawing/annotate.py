@@ -1,45 +1,37 @@
-"""Detections drawn on their image: masks, boxes, keypoints and labels."""
+"""Detections drawn on their image: masks, boxes, keypoints and labels, and the trails, lines and zones of tracking."""
 
 import colorsys
-import threading
 from functools import lru_cache
 
 import cv2
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
 
 from pipeline import rle
+from pipeline.outputs.drawing.labels import Colour, Labels
+from pipeline.outputs.drawing.overlay import TRAIL_SECONDS, Marker, Overlay
 from pipeline.outputs.records import VISIBLE
 from pipeline.results import Detections
 
-Colour = tuple[int, int, int]  # BGR
-Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
-
-# Tried in turn, by file name in the system's font folders, for a name that Pillow's own font cannot spell.
-_FONTS = (
-    *("DejaVuSans.ttf", "NotoSansCJK-Regular.ttc", "wqy-zenhei.ttc", "DroidSansFallbackFull.ttf", "FreeSerif.ttf"),
-    *("Arial Unicode.ttf", "msyh.ttc", "malgun.ttf", "Nirmala.ttf", "arial.ttf"),
-)
-_NO_LETTER = "\U0010fffd"  # a font draws this as it draws every letter that it lacks
-_MAX_NAME_LENGTH = 60
 _COCO_KEYPOINTS = 17
 _COCO_LIMBS = (
     *((0, 1), (0, 2), (1, 3), (2, 4), (3, 5), (4, 6), (5, 6), (5, 7), (7, 9), (6, 8), (8, 10)),
     *((5, 11), (6, 12), (11, 12), (11, 13), (13, 15), (12, 14), (14, 16)),
 )
 _TINTED_AT_ONCE = 1 << 20  # pixels, so that a mask on a huge photo needs no copies of it
-_freetype_lock = threading.Lock()
+_WHITE = (255, 255, 255)
+_BLACK = (0, 0, 0)
 
 
 def annotate(image: np.ndarray, found: Detections, *, copy: bool = True) -> np.ndarray:
-    """Draw detections on their upright BGR image, the best one on top.
+    """Draw detections on their upright BGR image, the best one on top, in a colour for each class or track.
 
     With `copy=False` the image itself is drawn on, if it is writable and contiguous.
     """
     image = image.copy() if copy else np.require(image, requirements=("C", "W"))
     pen = max(2, round(max(image.shape[:2]) / 400))
     class_ids = found.class_id.tolist()
-    colours = [_colour(class_id) for class_id in class_ids]
+    track_ids = [None] * len(found) if found.track_id is None else found.track_id.tolist()
+    colours = [_colour(number) for number in (class_ids if found.track_id is None else track_ids)]
     boxes = np.rint(found.xyxy).astype(int).tolist()
     corners = None if found.corners is None else np.rint(found.corners).astype(np.int32)
     worst_first = range(len(found))[::-1]
@@ -47,7 +39,12 @@ def annotate(image: np.ndarray, found: Detections, *, copy: bool = True) -> np.n
     if found.rle is not None:
         for index in worst_first:
             mask, left, top = rle.decode_box(found.rle[index], found.height, found.width)
-            _tint(image[top:, left:], mask, colours[index])
+            _draw_mask(image[top:, left:], mask, colours[index], pen)
+    if found.overlay is not None:
+        for marker in found.overlay.markers:
+            _draw_marker(image, marker, pen)
+        for trail, colour in zip(_trails(found, found.overlay), colours, strict=True):
+            cv2.polylines(image, [trail], False, colour, pen, cv2.LINE_AA)
     for index in worst_first:
         if corners is None:
             cv2.rectangle(image, boxes[index][:2], boxes[index][2:], colours[index], pen)
@@ -55,34 +52,67 @@ def annotate(image: np.ndarray, found: Detections, *, copy: bool = True) -> np.n
             cv2.polylines(image, [corners[index]], True, colours[index], pen, cv2.LINE_AA)
         if found.keypoints is not None:
             _draw_skeleton(image, found.keypoints[index], colours[index], pen)
-    for index in worst_first:
-        if corners is None:
-            x, y = boxes[index][:2]
-        else:
-            x, y = corners[index, corners[index, :, 1].argmin()].tolist()  # the topmost
+
+    labels = Labels(image, size=7 * pen)
+    if found.overlay is not None:
+        for marker in found.overlay.markers:
+            x, y = map(round, min(marker.points.tolist(), key=sum))  # the corner nearest the top left
+            labels.add_words((x, y, x, y), _WHITE, marker.text)
+    for index, score in enumerate(found.confidence.tolist()):
+        box = boxes[index]
+        if corners is not None:
+            box = 2 * corners[index, corners[index, :, 1].argmin()].tolist()  # the topmost corner
         class_id = class_ids[index]
-        text = _label_text(found.names[class_id], class_id, found.confidence[index], size=7 * pen)
-        _draw_label(image, text, x, y, colours[index])
+        labels.add_object(box, colours[index], found.names[class_id], class_id, score, track_ids[index])
     return image
 
 
-def _colour(class_id: int) -> Colour:
-    """Hues a golden angle apart, so that neighbouring classes differ most."""
-    red, green, blue = colorsys.hsv_to_rgb((0.6 + class_id * 0.381966) % 1, 0.85, 1)
+@lru_cache(2048)
+def _colour(number: int) -> Colour:
+    """Hues a golden angle apart, so that neighbouring numbers differ most."""
+    red, green, blue = colorsys.hsv_to_rgb((0.6 + number * 0.381966) % 1, 0.85, 1)
     return round(255 * blue), round(255 * green), round(255 * red)
 
 
-def _tint(image: np.ndarray, mask: np.ndarray, colour: Colour) -> None:
-    """Mix a colour, half and half, into the pixels under a mask that lies in the image's top left corner."""
+def _draw_mask(image: np.ndarray, mask: np.ndarray, colour: Colour, pen: int) -> None:
+    """Tint the pixels under a mask that lies in the image's top left corner, and outline it on the inside."""
     if mask.size == 0:
         return
     rows, columns = mask.shape
-    window = image[:rows, :columns]
-    half_colour = np.array(colour, np.uint8) // 2
+    edge = pen // 2
+    kernel = np.ones((2 * edge + 1, 2 * edge + 1), np.uint8)
+    half_colour = np.array(colour) / 2
+    tint = np.column_stack([np.eye(3) / 2, half_colour])  # affine maps of a pixel
+    pale = np.column_stack([np.zeros((3, 3)), half_colour + 127])
     step = max(1, _TINTED_AT_ONCE // columns)
     for top in range(0, rows, step):
-        strip = window[top : top + step]
-        np.copyto(strip, strip // 2 + half_colour, where=mask[top : top + step, :, None])
+        bottom = min(top + step, rows)
+        start = max(0, top - edge)  # the outline depends on the rows around the strip
+        own = slice(top - start, bottom - start)
+        covered = cv2.transpose(mask[start : bottom + edge].T.view(np.uint8))  # masks are stored by columns
+        inner = cv2.erode(covered, kernel, borderType=cv2.BORDER_CONSTANT, borderValue=0)
+        strip = image[top:bottom, :columns]
+        cv2.copyTo(cv2.transform(strip, tint), inner[own], strip)
+        cv2.copyTo(cv2.transform(strip, pale), (covered - inner)[own], strip)
+
+
+def _draw_marker(image: np.ndarray, marker: Marker, pen: int) -> None:
+    """A white line or polygon with a black rim, which shows on any ground."""
+    points = [np.rint(marker.points).astype(np.int32)]
+    is_zone = len(marker.points) > 2
+    cv2.polylines(image, points, is_zone, _BLACK, pen + 2, cv2.LINE_AA)
+    cv2.polylines(image, points, is_zone, _WHITE, pen, cv2.LINE_AA)
+
+
+def _trails(found: Detections, overlay: Overlay) -> list[np.ndarray]:
+    """For each object, INT32 [points,2]: where its centre has lately been, and is now."""
+    if found.track_id is None:
+        return [np.empty((0, 2), np.int32)] * len(found)
+    recent = [sighting for sighting in overlay.trail if overlay.time - sighting.time <= TRAIL_SECONDS]
+    track_ids = np.concatenate([*(sighting.track_id for sighting in recent), found.track_id])
+    boxes = np.concatenate([*(sighting.xyxy for sighting in recent), found.xyxy])
+    centres = np.rint((boxes[:, :2] + boxes[:, 2:]) / 2).astype(np.int32)
+    return [centres[track_ids == track_id] for track_id in found.track_id.tolist()]
 
 
 def _draw_skeleton(image: np.ndarray, keypoints: np.ndarray, colour: Colour, pen: int) -> None:
@@ -96,63 +126,3 @@ def _draw_skeleton(image: np.ndarray, keypoints: np.ndarray, colour: Colour, pen
                 cv2.line(image, visible[start], visible[end], colour, pen, cv2.LINE_AA)
     for number, point in visible.items():
         cv2.circle(image, point, pen + 1, _colour(number + 1), cv2.FILLED, cv2.LINE_AA)
-
-
-def _draw_label(image: np.ndarray, text: np.ndarray, x: int, y: int, colour: Colour) -> None:
-    """Put rendered text above a point if there is room, and always inside the image."""
-    height, width = image.shape[:2]
-    text = text[:height, :width]
-    rows, columns = text.shape
-    left = max(0, min(x, width - columns))
-    top = max(0, min(y, height) - rows)
-    image[top : top + rows, left : left + columns] = _shades(colour).take(text, axis=0)
-
-
-@lru_cache(2048)
-def _shades(colour: Colour) -> np.ndarray:
-    """[256,3]: from a label's colour to that of its text, which is black or white."""
-    brightness = np.dot(colour, (0.114, 0.587, 0.299))
-    ink = 0 if brightness > 140 else 255
-    return np.linspace(colour, (ink, ink, ink), 256).astype(np.uint8)
-
-
-def _label_text(name: str, class_id: int, score: float, size: int) -> np.ndarray:
-    """Render a name and a score. They are cached apart, since each comes up far more often than the pair."""
-    rendered_name = _text(f" {name[:_MAX_NAME_LENGTH]}", size)
-    if rendered_name is None:
-        rendered_name = _text(f" class {class_id}", size)
-    parts = [rendered_name, _text(f" {score:.2f} ", size)]
-    return np.hstack([part for part in parts if part is not None])
-
-
-@lru_cache(2048)
-def _text(text: str, size: int) -> np.ndarray | None:
-    """Render text as coverage from 0 to 255, in the first font that has all its letters. None if there is none."""
-    text = "".join(letter if letter.isprintable() else " " for letter in text)
-    with _freetype_lock:
-        for name in (None, *_FONTS):
-            font = _font(name, size)
-            if font is not None and _has_letters(font, text, size):
-                return _render(text, font, size)
-    return None
-
-
-@lru_cache(128)
-def _font(name: str | None, size: int) -> Font | None:
-    """An installed font, or Pillow's own for None."""
-    try:
-        return ImageFont.truetype(name, size) if name else ImageFont.load_default(size)
-    except OSError:
-        return None
-
-
-def _has_letters(font: Font, text: str, size: int) -> bool:
-    missing = _render(_NO_LETTER, font, size)
-    return not any(np.array_equal(_render(letter, font, size), missing) for letter in set(text) - {" "})
-
-
-def _render(text: str, font: Font, size: int) -> np.ndarray:
-    width = max(1, round(font.getlength(text)))
-    sheet = Image.new("L", (width, round(size * 1.35)))
-    ImageDraw.Draw(sheet).text((0, size), text, 255, font, anchor="ls")
-    return np.asarray(sheet)
