@@ -4,17 +4,23 @@ import logging
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import chain
 from threading import Condition, Event, Thread
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from av import FFmpegError
+
+from pipeline.concurrency import cores
 from pipeline.errors import ImageError
 from pipeline.images.pictures import Frame
-from pipeline.results import Failure, Result
+from pipeline.results import Detections, Failure, Result
 from pipeline.video.colour import BgrConverter
 from pipeline.video.container import DecodedFrame, Video
 from pipeline.video.download import Download
+from pipeline.video.opening import describe
+from pipeline.video.outages import CameraLost
 from pipeline.video.reader import to_frame
 from pipeline.video.timeline import Position
 from pipeline.video.urls import public_name
@@ -22,8 +28,7 @@ from pipeline.video.urls import public_name
 log = logging.getLogger("pipeline")
 
 # All in seconds.
-RECONNECT_TIMEOUT = 30.0  # for so long, a stream that dropped is tried again
-SHORTEST_PAUSE = 0.1
+SHORTEST_PAUSE = 0.1  # before a stream that dropped is tried again
 LONGEST_PAUSE = 2.0
 CLOSE_TIMEOUT = 1.0
 
@@ -35,12 +40,15 @@ class _PendingFrame(NamedTuple):
     converter: BgrConverter
 
 
+_News = _PendingFrame | Failure | BaseException
+
+
 class _Camera:
     """One source, and the thread that reads it. `changed` guards `pending` and `running`."""
 
     def __init__(self, source: str, stride: int, stop: Event, changed: Condition) -> None:
         self.name = public_name(source)
-        self.pending: deque[_PendingFrame | Failure | BaseException] = deque()  # at most one frame, then how it ended
+        self.pending: deque[_News] = deque()  # at most one frame, then how the connection ended
         self.running = True
         self.thread = Thread(target=self._run, name="pipeline-video", daemon=True)
         self._source = source
@@ -52,6 +60,7 @@ class _Camera:
         self._frame_count = 0
         self._last_time = 0.0  # the latest frame's time in the video
         self._last_arrival = 0.0  # and on the monotonic clock
+        self._unreported_loss: str | None = None  # why the latest connection that gave frames ended
 
     def _run(self) -> None:
         ending: list[Failure | BaseException] = []
@@ -74,6 +83,8 @@ class _Camera:
                 fault = self._read_connection()
             except ImageError as error:
                 fault = str(error)
+            except (FFmpegError, OSError) as error:
+                fault = f"cannot read further: {describe(error)}"
             if not self._frame_count:  # what never worked is more likely a wrong address than an outage
                 raise ImageError(fault or "the stream has no frames")
             if self._is_recording:
@@ -81,15 +92,27 @@ class _Camera:
                     raise ImageError(fault)
                 return
 
-            reason = fault or "the stream ended"
             if self._frame_count > count_before:
                 pause = SHORTEST_PAUSE
-                if not self._stop.is_set():
-                    log.warning("warning: lost %s (%s); reconnecting", self.name, reason)
+                self._unreported_loss = fault or "the stream ended"
+                if self._first_packet is not None and not fault:
+                    continue  # the next connection shows whether this was the end of a recording
             else:
                 pause = min(2 * pause, LONGEST_PAUSE)
-            if time.monotonic() - self._last_arrival > RECONNECT_TIMEOUT:
-                raise ImageError(f"lost, and not back within {RECONNECT_TIMEOUT:g} s ({reason})")
+            self._report_loss()
+
+    def _report_loss(self) -> None:
+        """Queue the record of a loss, and wait until it is taken, so that no newer frame takes its place."""
+        reason = self._unreported_loss
+        self._unreported_loss = None
+        if reason is None or self._stop.is_set():
+            return
+        log.warning("warning: lost %s (%s); reconnecting", self.name, reason)
+        events = [{"event": "lost", "time": self._last_time}]
+        with self._changed:
+            self.pending.append(CameraLost(self.name, f"lost ({reason}); reconnecting", events))
+            self._changed.notify_all()
+        self._wait_until_taken()
 
     def _read_connection(self) -> str | None:
         """Connect, and read until the connection ends. Returns what was wrong, if anything."""
@@ -131,6 +154,7 @@ class _Camera:
                 return
             if converter is None:
                 converter = BgrConverter(decoded.frame)
+                self._report_loss()
                 if self._frame_count:  # the stream's own clock starts anew, so ours measures the outage
                     start_time = self._last_time + time.monotonic() - self._last_arrival
             position = Position(self._frame_count, round(start_time + decoded.position.time, 6))
@@ -154,7 +178,10 @@ class _Camera:
 
 
 class Cameras:
-    """The feed for streams and webcams. It never waits to fill a batch, and the sources' results interleave."""
+    """The feed for streams and webcams. It never waits to fill a batch, and the sources' results interleave.
+
+    A batch has at most one frame of each camera. Where there are more than fit, the cameras take turns.
+    """
 
     live = True
 
@@ -163,6 +190,7 @@ class Cameras:
         self._stop = Event()
         self._changed = Condition()
         self._cameras = deque(_Camera(source, stride, self._stop, self._changed) for source in sources)
+        self._converters = ThreadPoolExecutor(cores(), "pipeline-video")
         self._threads = [camera.thread for camera in self._cameras]
         for thread in self._threads:
             thread.start()
@@ -182,23 +210,44 @@ class Cameras:
                 taken = [(camera.name, camera.pending.popleft()) for camera in chosen]
                 self._cameras.rotate(-1 - self._cameras.index(chosen[-1]))  # those left out go first next time
                 self._changed.notify_all()
-            yield [self._to_item(name, pending) for name, pending in taken]
+            if len(taken) == 1:
+                yield [self._to_item(*taken[0])]
+            else:
+                yield list(self._converters.map(self._to_item, *zip(*taken, strict=True)))
 
-    def _to_item(self, name: str, pending: _PendingFrame | Failure | BaseException) -> Frame | Failure:
+    def _to_item(self, name: str, pending: _News) -> Frame | Failure:
         if isinstance(pending, BaseException):
             raise pending
         if isinstance(pending, Failure):
             return pending
-        return to_frame(name, pending.decoded, pending.converter, self._keep_frames)
+        try:
+            return to_frame(name, pending.decoded, pending.converter, self._keep_frames)
+        except FFmpegError as error:
+            return Failure(name, f"cannot convert a frame: {describe(error)}")
 
     def in_order(self, results: Iterable[Result]) -> Iterator[Result]:
-        return iter(results)
+        """The results as they come. A camera's first one after an outage gets the event of its return."""
+        lost_at: dict[str | None, float] = {}
+        for result in results:
+            if isinstance(result, CameraLost):
+                lost_at.setdefault(result.source, result.events[0]["time"])
+            elif isinstance(result, Detections) and result.source in lost_at:
+                result.events = [_return_event(result, lost_at.pop(result.source))]
+            yield result
 
     def close(self) -> None:
         self._stop.set()
         with self._changed:
             self._changed.notify_all()
+        self._converters.shutdown()
         # A read cannot be interrupted. A thread whose stream is silent ends by itself, at its time-out.
         deadline = time.monotonic() + CLOSE_TIMEOUT
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
+
+
+def _return_event(first: Detections, lost_at: float) -> dict[str, Any]:
+    assert first.time is not None
+    seconds = round(first.time - lost_at, 6)
+    log.warning("%s is back after %.1f s", first.source, seconds)
+    return {"event": "back", "time": first.time, "seconds": seconds}

@@ -1,18 +1,22 @@
+import socket
 import threading
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
-from itertools import islice, pairwise
+from itertools import count, islice, pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import av
 import pytest
 
+from pipeline import Detector
 from pipeline.errors import ImageError
 from pipeline.results import Failure
-from pipeline.video import download, live, opening
+from pipeline.video import CameraLost, download, live, opening
 from pipeline.video.container import Video
+from tests.support import DEMO
 from tests.video.clips import cut, number_in, numbered, read, split, write
 from tests.video.servers import Camera, WebServer, camera_pictures
 
@@ -22,20 +26,83 @@ def pictures(tmp_path_factory):
     return camera_pictures(tmp_path_factory.mktemp("live"))
 
 
-def test_a_stream_that_drops_comes_back_and_one_that_stays_away_fails(pictures, monkeypatch, caplog):
-    monkeypatch.setattr(live, "RECONNECT_TIMEOUT", 3.0)
-    with closing(Camera(pictures, range(84), (), (), range(120, 204))) as camera:
-        frames, error = split(read(camera.url))
+def until_lost(results, times=1):
+    """The results up to and with the record of the camera's `times`-th loss."""
+    taken = []
+    with closing(results):
+        while sum(isinstance(result, CameraLost) for result in taken) < times:
+            taken.append(next(results))
+    return taken
+
+
+def test_a_stream_that_drops_comes_back_with_one_record_for_each_outage(pictures, monkeypatch, caplog):
+    monkeypatch.setattr(live, "LONGEST_PAUSE", 0.1)
+    with closing(Camera(pictures, range(84), *[()] * 5, range(120, 204))) as camera:
+        results = until_lost(read(camera.url), times=2)
+    frames = [result for result in results if not isinstance(result, Failure)]
     shown = [number_in(frame.pixels) for frame in frames]
     assert shown == sorted(set(shown))
     assert {83, 203} <= set(shown)
     assert [frame.number for frame in frames] == [n if n < 84 else n - 36 for n in shown]
     assert all(a.time < b.time for a, b in pairwise(frames))
     assert all(frame.time == pytest.approx(frame.number / 50) for frame in frames if frame.number < 84)
-    assert "not back within 3 s" in error
-    assert {frame.source for frame in frames} == {camera.name}
+    lost = results[shown.index(83) + 1]
+    assert len(results) == len(frames) + 2
+    assert lost.events == [{"event": "lost", "time": 83 / 50}]
+    assert "reconnecting" in lost.error
+    assert {result.source for result in results} == {camera.name}
     assert f"lost {camera.name}" in caplog.text
-    assert "hunter2" not in caplog.text + error
+    assert "hunter2" not in caplog.text + lost.error
+
+
+def test_a_camera_is_retried_however_long_it_is_away(pictures, monkeypatch):
+    days = count(step=86_400)
+    monkeypatch.setattr(live, "time", SimpleNamespace(monotonic=lambda: next(days)))
+    with closing(Camera(pictures, range(24), (), (), range(24, 48))) as camera:
+        *_, last, _ = until_lost(read(camera.url), times=2)
+    assert number_in(last.pixels) == 47
+
+
+def test_a_slow_detector_misses_no_outage_and_is_told_of_each_return(pictures, exported):
+    with (
+        Detector(exported(DEMO)) as detector,
+        closing(Camera(pictures, range(24), range(24, 48), range(48, 72))) as camera,
+        closing(detector.stream(camera.url)) as stream,
+    ):
+        events = []
+        while len(events) < 5:
+            result = next(stream)
+            assert bool(result.error) == isinstance(result, CameraLost)
+            events += result.events or []
+            time.sleep(0.7)
+    assert [event["event"] for event in events] == ["lost", "back", "lost", "back", "lost"]
+    assert events[1]["seconds"] == pytest.approx(events[1]["time"] - events[0]["time"])
+
+
+def test_cameras_take_turns_when_they_do_not_fit_in_a_batch(pictures):
+    with ExitStack() as stack:
+        cameras = [stack.enter_context(closing(Camera(pictures, range(250)))) for _ in range(5)]
+        feed = stack.enter_context(closing(live.Cameras([camera.url for camera in cameras], 1, False)))
+        batches = feed.batches(2)
+        sources = []
+        for _ in range(10):
+            while not all(camera.pending for camera in feed._cameras):
+                time.sleep(0.005)
+            sources += [frame.source for frame in next(batches)]
+    assert sources == [camera.name for camera in cameras] * 4
+
+
+def test_a_camera_that_hangs_or_never_answers_holds_up_no_other(pictures, monkeypatch):
+    monkeypatch.setattr(opening, "OPEN_TIMEOUT", 60)
+    monkeypatch.setattr(opening, "READ_TIMEOUT", 60)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as mute,
+        closing(Camera(pictures, range(84), silent=True)) as hanging,
+        closing(Camera(pictures, range(150))) as good,
+    ):
+        results = until_lost(read(f"rtsp://127.0.0.1:{mute.getsockname()[1]}/", hanging.url, good.url))
+    assert [result.source for result in results if isinstance(result, Failure)] == [good.name]
+    assert number_in(results[-2].pixels) == 149
 
 
 def test_a_slow_detector_gets_the_newest_frame(pictures):
@@ -66,9 +133,8 @@ def test_streams_interleave_and_a_bad_one_does_not_stop_the_others(pictures):
 
 def test_a_silent_stream_times_out(pictures, monkeypatch):
     monkeypatch.setattr(opening, "READ_TIMEOUT", 0.5)
-    monkeypatch.setattr(live, "RECONNECT_TIMEOUT", 0.0)
     with closing(Camera(pictures, range(84), silent=True)) as camera:
-        frames, error = split(read(camera.url))
+        frames, error = split(until_lost(read(camera.url)))
     assert frames
     assert "no answer in time" in error
 
@@ -110,9 +176,9 @@ def in_pieces(path):
     return [data[at : at + 4096] for at in range(0, len(data), 4096)]
 
 
-def frame_by_frame(path, first=0, count=200):
+def frame_by_frame(path, first=0, length=200):
     """A transport stream of 50 fps, as a piece for each frame."""
-    images = [numbered(first + index, 64, 48) for index in range(count)]
+    images = [numbered(first + index, 64, 48) for index in range(length)]
     data = Path(write(path, images, rate=50, options={"bf": "0"})).read_bytes()
     with av.open(str(path)) as source:
         starts = [packet.pos for packet in source.demux() if packet.size]
@@ -164,12 +230,18 @@ def test_a_live_stream_from_a_web_server_is_reconnected_and_outruns_a_slow_detec
     monkeypatch.setattr(download, "MAX_LAG", 0.5)
     visits = [frame_by_frame(tmp_path / "a.ts", 0, 220), frame_by_frame(tmp_path / "b.ts", 220, 30)]
     shown = []
+    losses = 0
     with closing(WebServer(*visits, pause=0.02)) as server, closing(read(server.url)) as frames:
         while not shown or shown[-1] < 220:
-            shown.append(number_in(next(frames).pixels))
+            frame = next(frames)
+            if isinstance(frame, CameraLost):
+                losses += 1
+            else:
+                shown.append(number_in(frame.pixels))
             time.sleep(0.1)
     assert shown == sorted(set(shown))
     assert len(shown) < 150
+    assert losses == 1
     assert "dropping frames" in caplog.text
 
 
