@@ -59,9 +59,9 @@ class EventFinder:
         markers: the lines and zones with their totals so far, for drawing.
     """
 
-    def __init__(self, regions: Regions, names: tuple[str, ...]) -> None:
+    def __init__(self, regions: Regions) -> None:
         self._regions = regions
-        self._names = names
+        self._names: tuple[str, ...] = ()
         self._tracks: dict[int, _Track] = {}
         self._events: list[Event] = []
         self._time = 0.0
@@ -71,6 +71,7 @@ class EventFinder:
     def update(self, found: Detections, track_ids: np.ndarray, alive: np.ndarray, time: float) -> list[Event]:
         """The events of the next frame. `track_ids` is 0 for a box to pass over, and `alive` lists all tracks."""
         self._time = time
+        self._names = found.names
         lines = self._regions.lines
         columns = (track_ids.tolist(), found.xyxy.tolist(), found.class_id.tolist(), found.confidence.tolist())
         for number, (left, top, right, bottom), class_id, score in zip(*columns, strict=True):

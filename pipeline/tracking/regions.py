@@ -1,7 +1,7 @@
 """The lines and zones at which objects are counted, in pixels of the upright frame."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,18 +94,14 @@ def parse_regions(lines: Iterable[Any] = (), zones: Iterable[Any] = ()) -> Regio
     return regions
 
 
-def out_of_view(regions: Regions, width: int, height: int, sequence: str) -> list[str]:
-    """A warning for each line or zone at which nothing can be counted in frames of this size."""
-    warnings = []
+def out_of_view(regions: Regions, width: int, height: int) -> Iterator[str]:
+    """The lines and zones, by name, that lie beside frames of this size, or that are given as fractions of them."""
     for kind, group in (("line", regions.lines), ("zone", regions.zones)):
         for number, region in enumerate(group, 1):
             low = region.points.min(axis=0)
             high = region.points.max(axis=0)
             if (high <= 1).all() or (high < 0).any() or (low > (width, height)).any():
-                warnings.append(
-                    f"{kind} {number} is outside the {width}x{height} frames of {sequence}. Give its points in pixels"
-                )
-    return warnings
+                yield f"{kind} {number}"
 
 
 def _points(given: Any) -> np.ndarray | None:

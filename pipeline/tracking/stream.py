@@ -2,7 +2,8 @@
 
 import logging
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -73,11 +74,11 @@ class Tracking:
         self._file: str | None = None  # the video file that is being tracked
 
     def follow(self, results: Iterable[Result]) -> Generator[Result, None, None]:
-        """Yield a result for each of `results`, which is closed when this is."""
+        """Yield a result for each of `results`, which is closed when this is. What is tracked already passes."""
         try:
             for result in results:
                 if isinstance(result, Detections):
-                    yield self._track(result)
+                    yield self._track(self._sequence(result), result) if result.track_id is None else result
                     continue
                 if not isinstance(result, CameraLost):
                     self._clock.tick(sequence_of(result))  # an image that cannot be read has taken its time
@@ -88,40 +89,45 @@ class Tracking:
             if isinstance(results, Generator):
                 results.close()
 
-    def _track(self, found: Detections) -> Detections:
+    def start_file(self) -> Callable[[Detections], Detections]:
+        """A function that tracks the frames of one video, for a feed that decodes several at once."""
+        return partial(self._track, _Sequence(self._regions))
+
+    def _sequence(self, found: Detections) -> "_Sequence":
         name = sequence_of(found)
-        sequence = self._sequences.get(name)
-        if sequence is None or found.frame == 0:
-            sequence = self._begin(name, found)
-        time = self._clock.tick(name) if found.time is None else found.time
+        if name not in self._sequences or found.frame == 0:
+            if found.frame is not None and not is_live(name):  # files come one after the other, so the last has ended
+                if self._file is not None:
+                    del self._sequences[self._file]
+                self._file = name
+            self._sequences[name] = _Sequence(self._regions)
+        return self._sequences[name]
+
+    def _track(self, sequence: "_Sequence", found: Detections) -> Detections:
+        time = self._clock.tick(sequence_of(found)) if found.time is None else found.time
         confident = found.confidence > self._start_scores.take(found.class_id)
         if found.truncated and len(found) and found.confidence[-1] <= self._start_scores.min():
             found.truncated = False  # only weak boxes can be missing
         return sequence.track(found, confident, time, self._report_weak)
 
-    def _begin(self, name: str, first: Detections) -> "_Sequence":
-        if first.frame is not None and not is_live(name):  # files come one after the other, so the last has ended
-            if self._file is not None:
-                del self._sequences[self._file]
-            self._file = name
-        for warning in out_of_view(self._regions, first.width, first.height, printable(name)):
-            log.warning("warning: %s", warning)
-        self._sequences[name] = _Sequence(self._regions, first.names)
-        return self._sequences[name]
-
 
 class _Sequence:
     """All that is remembered of one video, camera or folder."""
 
-    def __init__(self, regions: Regions, names: tuple[str, ...]) -> None:
+    def __init__(self, regions: Regions) -> None:
+        self._regions = regions
         self._tracker = ByteTracker()
-        self._finder = EventFinder(regions, names)
+        self._finder = EventFinder(regions)
         self._counts = bool(regions.lines or regions.zones)
         self._recent: deque[Sighting] = deque(maxlen=_TRAIL_POINTS)
         self._trail: tuple[Sighting, ...] = ()
         self._time = 0.0
 
     def track(self, found: Detections, confident: np.ndarray, time: float, report_weak: bool) -> Detections:
+        if not self._recent:
+            for region in out_of_view(self._regions, found.width, found.height):
+                where = f"the {found.width}x{found.height} frames of {printable(sequence_of(found))}"
+                log.warning("warning: %s is not in %s. Give its points in pixels", region, where)
         self._time = max(self._time, time)
         track_ids = self._tracker.update(found.xyxy, found.confidence, found.class_id, confident, self._time)
         found.track_id = track_ids

@@ -9,7 +9,7 @@ from pipeline.images.pictures import Frame
 from pipeline.results import Failure, Result
 from pipeline.video.animations import PageReader
 from pipeline.video.kinds import Kind, kind_of
-from pipeline.video.recorded import Recordings
+from pipeline.video.recorded import Recordings, StartFilter
 
 if TYPE_CHECKING:
     from pipeline.gpu.cuda import Gpu
@@ -33,7 +33,13 @@ class Feed(Protocol):
 
 
 def open_feeds(
-    sources: Iterable[str], *, stride: int, keep_frames: bool, gpu: "Gpu | None", bit_depth: int | None = None
+    sources: Iterable[str],
+    *,
+    stride: int,
+    keep_frames: bool,
+    gpu: "Gpu | None",
+    bit_depth: int | None = None,
+    start_filter: StartFilter | None = None,
 ) -> Iterator[Feed]:
     """Yield a feed for each run of sources of one kind: video files, animations, or streams and webcams.
 
@@ -45,6 +51,7 @@ def open_feeds(
         keep_frames: each frame carries its pixels in `Frame.image`.
         gpu: where NVDEC decodes, or None for the CPU.
         bit_depth: the bits in use in the 16-bit samples of a TIFF's pages.
+        start_filter: gives a function for each file, which `in_order` applies to its results.
 
     Raises:
         PipelineError: a source needs PyAV, which is not installed.
@@ -53,7 +60,7 @@ def open_feeds(
     at_once = 1 if keep_frames else FILES_AT_ONCE
     for kind, group in groupby(sources, kind_of):
         if kind in (Kind.PAGES, Kind.OTHER):  # OTHER: the file has changed or gone since `is_video` was asked
-            yield Recordings(group, PageReader(stride, keep_frames, bit_depth).read, at_once)
+            yield Recordings(group, PageReader(stride, keep_frames, bit_depth).read, at_once, start_filter)
             continue
 
         require("av", "video")
@@ -63,4 +70,4 @@ def open_feeds(
         if kind is Kind.LIVE:
             yield Cameras(group, stride, keep_frames)
         else:
-            yield Recordings(group, VideoReader(stride, keep_frames, gpu).read, at_once)
+            yield Recordings(group, VideoReader(stride, keep_frames, gpu).read, at_once, start_filter)

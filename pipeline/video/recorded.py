@@ -13,7 +13,7 @@ import numpy as np
 
 from pipeline.errors import ImageError
 from pipeline.images.pictures import Frame
-from pipeline.results import Failure, Result
+from pipeline.results import Detections, Failure, Result
 from pipeline.video.spool import Spool
 
 BATCH_BYTES = 128 << 20  # a batch of large frames ends early, so that those in flight stay within a gigabyte
@@ -23,11 +23,15 @@ CLOSE_TIMEOUT = 5.0  # seconds; only a read that hangs, as on a lost network dri
 
 # Gives a file's frames a few at a time until the event is set, and raises ImageError if the file is faulty.
 ReadFile = Callable[[str, Event], Generator[list[Frame], None, None]]
+# Gives a function for each file, through which its results go as they come: before they wait for their turn, and so
+# while the decoders are still busy.
+StartFilter = Callable[[], Callable[[Detections], Detections]]
 
 
 @dataclass(eq=False)
 class _File:
     index: int
+    filter: Callable[[Detections], Detections] | None
     free_chunks: Semaphore = field(default_factory=lambda: Semaphore(CHUNKS_AHEAD))
     spool: Spool = field(default_factory=Spool)
     finished: bool = False  # all its results have come back
@@ -53,10 +57,11 @@ class Recordings:
 
     live = False
 
-    def __init__(self, paths: Iterable[str], read: ReadFile, at_once: int) -> None:
+    def __init__(self, paths: Iterable[str], read: ReadFile, at_once: int, start_filter: StartFilter | None) -> None:
         self._paths = iter(paths)
         self._read = read
         self._at_once = at_once
+        self._start_filter = start_filter
         self._stop = Event()
         self._begun = 0
         self._decoding: dict[_File, Thread] = {}
@@ -84,7 +89,7 @@ class Recordings:
         oldest = next((file.index for file in self._decoding), self._begun)
         count = min(self._at_once - len(self._decoding), oldest + MAX_LEAD - self._begun)
         for path in islice(self._paths, count):
-            file = _File(self._begun)
+            file = _File(self._begun, self._start_filter() if self._start_filter else None)
             self._begun += 1
             self._unreported.append(file)
             thread = Thread(target=self._decode, args=(file, path), name="pipeline-video", daemon=True)
@@ -126,6 +131,8 @@ class Recordings:
             while sent.is_end:
                 yield from self._finish(sent.file)
                 sent = self._sent.popleft()
+            if sent.file.filter and isinstance(result, Detections):
+                result = sent.file.filter(result)
             if sent.file is self._unreported[0]:
                 yield result
             else:
