@@ -15,8 +15,8 @@ import yaml
 from PIL import Image
 
 from pipeline.cli import main
-from pipeline.export.checkpoints import download
 from pipeline.gpu.device import gpu_count
+from pipeline.models import download
 from tests.support import DEMO, ROOT, SCENES, cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -30,7 +30,8 @@ _OUR_KINDS = {
     "aspect": _Recipe(export_flags=("--aspect",)),
 }
 # The kinds from Ultralytics' own export, with their fixed batch size. "plain" gets EfficientNMS_TRT appended.
-PEER_BATCH = {"peer": 32, "peer1": 1, "plain": 32}
+# "dynamic" takes any batch up to its size, and any canvas.
+PEER_BATCH = {"peer": 32, "peer1": 1, "plain": 32, "dynamic": 32}
 PEER_THRESHOLDS = Thresholds(max_det=300)  # our conf and IoU, and Ultralytics' own limit
 _PEER_MODELS = "scripts.benchmarks.peer_models"
 

@@ -18,10 +18,12 @@ from pipeline.export.simplify import simplify
 from pipeline.files import write_atomic
 from pipeline.gpu import trt
 from pipeline.graph.ops import Ops, to_graph, to_model
+from pipeline.graph.shapes import parse_shapes
 from pipeline.spec import DETECTIONS
 from scripts.benchmarks.models import PEER_BATCH, PEER_THRESHOLDS, ModelName
 
 _DETECTION_TYPES = (np.int32, np.float32, np.float32, np.int32)
+_DYNAMIC_SHAPES = "images:1x3x32x32:32x3x640x640:32x3x672x672"  # their `val` pads a canvas beyond 640
 _LITERAL_METADATA = ("stride", "batch", "imgsz", "names", "channels", "args", "kpt_shape")
 
 
@@ -29,7 +31,8 @@ def export(checkpoint: Path) -> None:
     from ultralytics import YOLO
 
     kind = ModelName.parse(checkpoint.stem).kind
-    path = YOLO(checkpoint).export(format="onnx", batch=PEER_BATCH[kind], opset=17, simplify=False, device="cpu")
+    shape = {"batch": PEER_BATCH[kind], "dynamic": kind == "dynamic"}
+    path = YOLO(checkpoint).export(format="onnx", opset=17, simplify=False, device="cpu", **shape)
     exported = onnx.load(path)
     model = simplify(exported)
     if kind == "plain":
@@ -72,16 +75,18 @@ def _with_nms_plugin(model: onnx.ModelProto) -> onnx.ModelProto:
 def build(path: Path, opt_level: int) -> None:
     """Build as their exporter does: on TensorRT 8, in FP16 wherever the builder likes."""
     model = onnx.load(path)
+    kind = ModelName.parse(path.stem).kind
+    profile = parse_shapes([_DYNAMIC_SHAPES]) if kind == "dynamic" else {}
     if trt.strongly_typed():
-        prepared = prepare(model, None, {}, Settings("fp16", opt_level))
+        prepared = prepare(model, None, profile, Settings("fp16", opt_level))
     else:
-        prepared = prepare(model, None, {}, Settings("fp32", opt_level))  # pins no layer's precision
+        prepared = prepare(model, None, profile, Settings("fp32", opt_level))  # pins no layer's precision
         prepared.config.set_flag(trt.api().BuilderFlag.FP16)
         prepared.config.set_flag(trt.api().BuilderFlag.TF32)
     plan = prepared.builder.build_serialized_network(prepared.parsed.network, prepared.config)
     if plan is None:
         raise RuntimeError(trt.complaint())
-    header = b"" if ModelName.parse(path.stem).kind == "plain" else _ultralytics_header(model)
+    header = b"" if kind == "plain" else _ultralytics_header(model)
     write_atomic(path.with_suffix(".engine"), header + bytes(plan))
 
 
