@@ -23,8 +23,8 @@ def gpu_count() -> int:
     return count.value
 
 
-def compute_capability(ordinal: int) -> tuple[int, ...]:
-    """The major and minor compute capability of a GPU that `gpu_count` has counted."""
+def compute_capability(ordinal: int) -> str:
+    """The compute capability, such as "8.6", of a GPU that `gpu_count` has counted."""
     driver = ctypes.CDLL(DRIVER_LIBRARY)
     device = ctypes.c_int()
     driver.cuDeviceGet(ctypes.byref(device), ordinal)
@@ -32,8 +32,8 @@ def compute_capability(ordinal: int) -> tuple[int, ...]:
     for attribute in _COMPUTE_CAPABILITY:
         part = ctypes.c_int()
         driver.cuDeviceGetAttribute(ctypes.byref(part), attribute, device)
-        parts.append(part.value)
-    return tuple(parts)
+        parts.append(str(part.value))
+    return ".".join(parts)
 
 
 def check_driver() -> None:

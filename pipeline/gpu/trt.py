@@ -15,7 +15,7 @@ from pipeline.gpu.device import check_driver
 log = logging.getLogger("pipeline")
 _errors: deque[str] = deque(maxlen=3)
 _HALF_LAYERS = {"CONVOLUTION", "DECONVOLUTION", "ACTIVATION", "ELEMENTWISE", "POOLING", "RESIZE"}
-TURING = (7, 5)  # the least compute capability for the TensorRT and the CUDA 13 that the extras install
+NEWEST = (11, 0)  # the major version that the extras install
 
 
 def _version(module: Any) -> tuple[int, ...]:
@@ -47,17 +47,17 @@ def api() -> Any:
     return module
 
 
-def check_gpu(name: str, compute_capability: str) -> None:
-    """Raise a `PipelineError` for a GPU that this TensorRT no longer supports, on which it fails obscurely."""
-    version = _version(api())
-    least = TURING
+def check_gpu(name: str, compute_capability: str, version: tuple[int, ...] | None = None) -> None:
+    """Raise a `PipelineError` for a GPU that a version of TensorRT (default: this one) no longer supports."""
+    version = version or _version(api())
+    least = (7, 5)
     if version < (10, 0):
         least = (6, 0)
     elif version < (10, 5):
         least = (7, 0)
     if tuple(map(int, compute_capability.split("."))) < least:
         raise PipelineError(
-            f"{name} has compute capability {compute_capability}, and TensorRT {api().__version__} needs "
+            f"{name} has compute capability {compute_capability}, and TensorRT {version[0]}.{version[1]} needs "
             f"{least[0]}.{least[1]} or more. Use a newer GPU or an older TensorRT (10.4 takes 7.0, and 8.6 takes 6.0). "
             "On the CPU, use the ONNX file."
         )

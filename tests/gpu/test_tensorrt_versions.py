@@ -9,7 +9,10 @@ from unittest import mock
 import pytest
 
 from pipeline.backends.tensorrt import engine as engines
+from pipeline.environment import driver_cuda
+from pipeline.errors import PipelineError
 from pipeline.gpu import trt
+from pipeline.gpu.device import compute_capability
 from pipeline.models.files import EngineFile
 from tests.support import ROOT
 
@@ -94,3 +97,56 @@ def test_the_kernels_compile(capability, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     codes = [compile_kernel(file.stem, capability) for file in (ROOT / "pipeline/gpu/kernels").glob("*.cu")]
     assert codes and all(code.startswith(b"\x7fELF") for code in codes)
+
+
+def test_a_cuda_12_driver_gets_code_from_nvrtc_12_even_with_13_loaded_and_cached(tmp_path, monkeypatch):
+    pytest.importorskip("nvidia.cuda_nvrtc")
+    pytest.importorskip("nvidia.cu13")
+    from pipeline.gpu.kernels import compiler
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    abi_versions = []
+    for cuda in (13, 12):
+        monkeypatch.setattr(compiler, "driver_cuda", lambda cuda=cuda: cuda)
+        abi_versions.append(compiler.compile_kernel("nms", "8.6")[8])  # the ELF header's EI_ABIVERSION
+    assert abi_versions == [8, 7]
+
+
+def test_nvrtc_gives_its_reason_for_an_unknown_gpu():
+    pytest.importorskip("cuda.core")
+    from pipeline.gpu.kernels.compiler import compile_kernel
+
+    with pytest.raises(PipelineError, match="gpu-architecture"):
+        compile_kernel("nms", "99.0")
+
+
+@pytest.mark.parametrize(
+    ("version", "flags", "weak_flags"), [("8.6.1", 1, 1), ("9.3.0.post12", 1, 1), ("10.3.0", 2, 0), ("11.4.0", 2, None)]
+)
+def test_typing_goes_by_the_version_and_not_by_the_flags_that_exist(version, flags, weak_flags, monkeypatch):
+    known = SimpleNamespace(EXPLICIT_BATCH=0, STRONGLY_TYPED=1)
+    monkeypatch.setattr(trt, "api", lambda: SimpleNamespace(__version__=version, NetworkDefinitionCreationFlag=known))
+    builder = SimpleNamespace(create_network=lambda flags: flags)
+    assert trt.new_network(builder) == flags
+    assert (trt.new_network(builder, weakly_typed=True) if trt.can_type_weakly() else None) == weak_flags
+
+
+def test_the_debug_log_holds_tensorrts(use_tensorrt, caplog):
+    lean = use_tensorrt("tensorrt_lean")
+    logger = trt.logger()
+    trt.complaint()
+    with caplog.at_level("INFO", "pipeline"):
+        logger.log(lean.ILogger.WARNING, "unasked")
+    with caplog.at_level("DEBUG", "pipeline"):
+        for severity in ("ERROR", "WARNING", "INFO", "VERBOSE"):
+            logger.log(getattr(lean.ILogger, severity), severity)
+    assert caplog.messages == ["TensorRT: ERROR", "TensorRT: WARNING", "TensorRT: INFO"]
+    assert trt.complaint() == "ERROR"
+
+
+@pytest.mark.gpu
+def test_the_bare_driver_agrees_with_nvidias_bindings():
+    from pipeline.gpu.cuda import call, driver
+
+    assert compute_capability(0) == engines.open_gpu(0).compute_capability
+    assert driver_cuda() == call(driver.cuDriverGetVersion) // 1000

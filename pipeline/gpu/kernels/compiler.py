@@ -5,25 +5,27 @@ import hashlib
 from contextlib import suppress
 from importlib import resources
 
-from pipeline.errors import require
+from pipeline.environment import driver_cuda
 from pipeline.files import cache_dir, write_atomic
 from pipeline.gpu.cuda import Gpu, Stream, call, driver
+from pipeline.gpu.kernels.nvrtc import compile_cubin
 
 _PARAMETER_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int, "f": ctypes.c_float}
 
 
 def compile_kernel(name: str, compute_capability: str) -> bytes:
     """Machine code for NAME.cu. It is cached, because loading NVRTC takes longer than loading an engine."""
-    source = (resources.files("pipeline.gpu.kernels") / f"{name}.cu").read_text()
+    source = (resources.files("pipeline.gpu.kernels") / f"{name}.cu").read_text(encoding="utf-8")
     architecture = "sm_" + compute_capability.replace(".", "")
     digest = hashlib.sha256(source.encode()).hexdigest()[:16]
-    path = cache_dir() / "kernels" / f"{name}-{architecture}-{digest}.cubin"
+    cuda = driver_cuda()
+    if float(compute_capability) < 7.5:
+        cuda = 12  # the last for GPUs before Turing
+    path = cache_dir() / "kernels" / f"{name}-{architecture}-cuda{cuda}-{digest}.cubin"
     with suppress(OSError):
         return path.read_bytes()
-    core = require("cuda.core", "gpu")
     # Without fused multiply-adds, an IoU at the threshold falls on the same side as on the CPU.
-    options = core.ProgramOptions(arch=architecture, std="c++17", fma=False)
-    code = bytes(core.Program(source, code_type="c++", options=options).compile("cubin").code)
+    code = compile_cubin(source, [f"-arch={architecture}", "--std=c++17", "--fmad=false"], cuda)
     with suppress(OSError):  # a read-only home costs only time
         write_atomic(path, code)
     return code
