@@ -12,7 +12,7 @@ from typing import NamedTuple
 DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _JETSON_RELEASE = Path("/etc/nv_tegra_release")
 
-# For each module, the packages that install it. Such twins overwrite each other's files, and pip does not notice.
+# For each module, the packages that install it, the plainest first. Such twins overwrite each other unnoticed by pip.
 TWINS = {
     "cv2": ("opencv-python-headless", "opencv-python", "opencv-contrib-python-headless", "opencv-contrib-python"),
     "onnxruntime": ("onnxruntime", "onnxruntime-gpu", "onnxruntime-openvino", "onnxruntime-directml"),
@@ -71,3 +71,16 @@ def gpu_extra() -> str:
     if driver_cuda() == 12:
         extra += "-cu12"
     return extra
+
+
+def ultralytics_package(path: list[str] | None = None) -> str | None:
+    """The package of Ultralytics that asks for the OpenCV which is installed. None if each would bring a second."""
+    opencv = providers("cv2", path)
+    if opencv is None:
+        return "ultralytics-opencv-headless"
+    names = [package.name for package in opencv]
+    if "opencv-python" in names:
+        return "ultralytics"
+    if "opencv-python-headless" in names:
+        return "ultralytics-opencv-headless"
+    return None

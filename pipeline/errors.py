@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 
-from pipeline.environment import gpu_extra
+from pipeline.environment import gpu_extra, providers, ultralytics_package
 
 
 class PipelineError(Exception):
@@ -83,7 +83,10 @@ def install_command(extra: str) -> str:
     """How to install an extra. "gpu" stands for whichever of the GPU extras fits this machine."""
     if extra == "gpu":
         extra = gpu_extra()
-    return f"pip install {quote(f'.[{extra}]')} (in the project's folder)"
+    text = f"pip install {quote(f'.[{extra}]')} (in the project's folder)"
+    if extra == "export" and providers("ultralytics") is None and ultralytics_package() is None:
+        text += ", then pip install --no-deps ultralytics (which keeps your OpenCV)"
+    return text
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -2,10 +2,11 @@
 
 import argparse
 import platform
-from importlib import metadata, util
+from importlib import util
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from pipeline.environment import Package, driver_cuda, gpu_extra, providers
 from pipeline.errors import PipelineError, command, install_command
 from pipeline.spec import Spec
 from pipeline.text import printable
@@ -23,11 +24,19 @@ class _Extra(NamedTuple):
 
 _EXTRAS = {
     "export": _Extra("export", ("torch", "onnxsim", "ultralytics")),
-    "gpu": _Extra("engines", ("tensorrt", "cuda.bindings", "cuda.core", "PyNvVideoCodec")),
+    "gpu": _Extra("engines", ("tensorrt", "cuda.bindings", "cuda.core")),
     "video": _Extra("video", ("av",)),
+    "serve": _Extra("serve", ("starlette", "uvicorn", "prometheus_client", "python_multipart")),
     "ray": _Extra("several GPUs or machines", ("ray",)),
 }
+_LIBRARIES = {"cv2": "OpenCV", "onnxruntime": "ONNX Runtime", "ultralytics": "Ultralytics", "tensorrt": "TensorRT"}
 _NAMES_SHOWN = 8
+
+EXAMPLES = {
+    "what this machine has, lacks and should install": "",
+    "a model's classes, canvas and thresholds": "weights/best.onnx",
+    "how an engine was built, and whether it runs here": "weights/best.engine",
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -140,18 +149,39 @@ def _machine_rows() -> Rows:
 
     rows = {
         "system": f"{platform.system()} {platform.machine()}, {cores()} cores, Python {platform.python_version()}",
-        "CPU": f"ONNX Runtime {metadata.version('onnxruntime')} runs ONNX files",
     }
+    if driver_cuda():
+        rows["driver"] = f"for CUDA {driver_cuda()}; the extra that fits is {gpu_extra()}"
     for ordinal in range(gpu_count()):
         rows[f"GPU {ordinal}"] = _describe_gpu(ordinal)
     if not gpu_count():
-        rows["GPU"] = "none, or no NVIDIA driver"
+        rows["GPU"] = "none, or no NVIDIA driver. ONNX files run on the CPU"
+    for module, heading in _LIBRARIES.items():
+        packages = providers(module)
+        if packages is not None:
+            rows[heading] = _describe_packages(module, packages)
     for name, extra in _EXTRAS.items():
         if name == "gpu" and not gpu_count():
             continue
         missing = ", ".join(module for module in extra.modules if not _installed(module))
         rows[name] = f"lacks {missing}. For {extra.purpose}: {install_command(name)}" if missing else "installed"
     return rows
+
+
+def _describe_packages(module: str, packages: list[Package]) -> str:
+    """Where a module came from and, if twins have overwritten each other, how to be left with one."""
+    if not packages:
+        return "this system's own build"
+    listed = " and ".join(f"{package.name} {package.version}" for package in packages)
+    if len(packages) == 1:
+        return listed
+    names = [package.name for package in packages]
+    fullest = packages[-1]
+    install = f"pip install --no-deps {fullest.name}=={fullest.version}"
+    if module == "tensorrt":
+        names += [f"{name}-{part}" for name in names for part in ("libs", "bindings")]
+        install = install_command("gpu")
+    return f"CLASH: {listed} overwrite each other's files. Run: pip uninstall {' '.join(names)}, then {install}"
 
 
 def _describe_gpu(ordinal: int) -> str:
