@@ -174,6 +174,8 @@ def test_commands(text):
 
 
 def execute(text):
+    if "localhost:8000" in text:
+        pytest.skip("needs a running server: tests/serve/test_manual.py runs it")
     assert not matches(PARSED_ONLY, [text]), "a Python example may use only local files"
     exec(compile(text, "example", "exec"), {})
 
