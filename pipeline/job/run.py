@@ -91,7 +91,14 @@ class _Job:
     def _open_results(self, stream: BinaryIO | None) -> None:
         plan = self._plan
         options = self._options
-        context = FormatContext(self._spec.names, self._spec.task, plan.names, options.out, options.overwrite)
+        context = FormatContext(
+            self._spec.names,
+            self._spec.task,
+            plan.names,
+            options.out,
+            options.overwrite,
+            plan.has_video and bool(options.draw),
+        )
         output_format = FORMATS[options.format_name](context)
         self.summary.records_errors = output_format.records_errors
         self.summary.errors_path = output_format.errors_path

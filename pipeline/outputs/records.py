@@ -13,23 +13,34 @@ VISIBLE = 0.5  # the confidence from which a keypoint counts as seen
 
 # Steps per unit in what is written. NumPy multiplies by an array faster than by a number, which it has to convert.
 _STEPS_PER_PIXEL = 100.0
-_PIXEL_STEPS = np.array(_STEPS_PER_PIXEL)
-_SCORE_STEPS = np.array(100_000.0)
-_KEYPOINT_STEPS = np.array([_PIXEL_STEPS, _PIXEL_STEPS, _SCORE_STEPS])
+PIXEL_STEPS = np.array(_STEPS_PER_PIXEL)
+SCORE_STEPS = np.array(100_000.0)
+KEYPOINT_STEPS = np.array([PIXEL_STEPS, PIXEL_STEPS, SCORE_STEPS])
 
 
 def record(result: Result) -> dict[str, Any]:
     """A result as plain data: one line of `detect`'s JSON Lines output."""
-    if isinstance(result, Failure):
-        return {"source": result.source, "error": result.error}
-    fields: dict[str, Any] = {"source": result.source}
-    if result.frame is not None:
-        fields["frame"] = result.frame
-        fields["time"] = result.time
-    fields["width"] = result.width
-    fields["height"] = result.height
-    fields["detections"] = objects(result)
-    if result.truncated:
+    if not isinstance(result, Failure):
+        return record_with(result, objects(result))
+    fields: dict[str, Any] = {"source": result.source, "error": result.error}
+    events = getattr(result, "events", None)  # of a camera that has gone
+    if events:
+        fields["events"] = events
+    return fields
+
+
+def record_with(found: Detections, detections: object) -> dict[str, Any]:
+    """The record of an image or frame whose objects have been converted already."""
+    fields: dict[str, Any] = {"source": found.source}
+    if found.frame is not None:
+        fields["frame"] = found.frame
+        fields["time"] = found.time
+    fields["width"] = found.width
+    fields["height"] = found.height
+    fields["detections"] = detections
+    if found.events:
+        fields["events"] = found.events
+    if found.truncated:
         fields["truncated"] = True
     return fields
 
@@ -40,16 +51,18 @@ def objects(found: Detections) -> list[dict[str, Any]]:
     if not class_ids:
         return []
     names = found.names
-    boxes = _rounded(found.xyxy, _PIXEL_STEPS)
-    scores = _rounded(found.confidence, _SCORE_STEPS)
+    boxes = rounded(found.xyxy, PIXEL_STEPS).tolist()
+    scores = rounded(found.confidence, SCORE_STEPS).tolist()
     entries = [
         {"box": box, "score": score, "class_id": class_id, "name": names[class_id]}
         for box, score, class_id in zip(boxes, scores, class_ids, strict=True)
     ]
+    if found.track_id is not None:
+        _add_field(entries, "track_id", found.track_id.tolist())
     if found.keypoints is not None:
-        _add_field(entries, "keypoints", _rounded(found.keypoints, _KEYPOINT_STEPS))
+        _add_field(entries, "keypoints", rounded(found.keypoints, KEYPOINT_STEPS).tolist())
     if found.corners is not None:
-        _add_field(entries, "corners", _rounded(found.corners, _PIXEL_STEPS))
+        _add_field(entries, "corners", rounded(found.corners, PIXEL_STEPS).tolist())
     if found.rle is not None:
         _add_field(entries, "mask", [{"size": [found.height, found.width], "counts": text} for text in found.rle])
     return entries
@@ -60,13 +73,13 @@ def _add_field(entries: list[dict[str, Any]], key: str, values: list) -> None:
         entry[key] = value
 
 
-def _rounded(values: np.ndarray, steps: np.ndarray) -> list:
-    """Round in double precision, so that 0.1 is written as such."""
-    rounded = values.astype(np.float64)
-    rounded *= steps
-    np.rint(rounded, rounded)
-    rounded /= steps
-    return rounded.tolist()
+def rounded(values: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """A copy with `steps` steps per unit. It has double precision, so that 0.1 is written as such."""
+    copy = values.astype(np.float64, order="C")
+    copy *= steps
+    np.rint(copy, copy)
+    copy /= steps
+    return copy
 
 
 def json_line(value: object) -> bytes:
@@ -93,6 +106,8 @@ def coco_entries(found: Detections, image_id: int | str, categories: Sequence[in
             "bbox": [left, top, width, height],
             "score": one["score"],
         }
+        if "track_id" in one:
+            entry["track_id"] = one["track_id"]
         if "mask" in one:
             entry["segmentation"] = one["mask"]
         if "keypoints" in one:

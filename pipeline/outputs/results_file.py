@@ -32,6 +32,7 @@ class ResultsStream:
         self._files = ExitStack()
         self._files.callback(output_format.close)
         self._journal: BinaryIO | None = None  # where each result gets a line, if anywhere
+        self._waiting: list[Result] = []  # to be encoded together
         self._begun = False
         self._size = 0
         self._next_flush = 0.0
@@ -44,20 +45,40 @@ class ResultsStream:
         self._start_writing()
 
     def write(self, result: Result) -> None:
+        """Take a result, which must not be changed afterwards."""
+        self._waiting.append(result)
+        if self._live or time.monotonic() > self._next_flush:
+            self.flush()
+        elif len(self._waiting) >= self._format.group:
+            self._write_waiting()
+
+    def flush(self) -> None:
+        """Hand all results so far to the operating system."""
+        assert self._stream is not None
+        self._write_waiting()
+        with naming(self._name):
+            self._stream.flush()
+            if self._journal:
+                self._journal.flush()
+        self._next_flush = time.monotonic() + _FLUSH_SECONDS
+
+    def _write_waiting(self) -> None:
         stream = self._stream
         assert stream is not None
+        results = self._waiting
+        self._waiting = []
+        separator = self._format.separator
         try:
-            piece = self._format.encode(result)
-            if self._format.separator and piece and self._size > len(self._format.head):
-                piece = self._format.separator + piece
-            self._size += stream.write(piece)
-            if self._journal:
-                self._journal.write(_journal_line(result, self._size))
-            if self._live or time.monotonic() > self._next_flush:
-                stream.flush()
+            pieces = self._format.encode_group(results)
+            if not (separator or self._journal):
+                self._size += stream.write(b"".join(pieces))
+                return
+            for result, piece in zip(results, pieces, strict=True):
+                if separator and piece and self._size > len(self._format.head):
+                    piece = separator + piece
+                self._size += stream.write(piece)
                 if self._journal:
-                    self._journal.flush()
-                self._next_flush = time.monotonic() + _FLUSH_SECONDS
+                    self._journal.write(_journal_line(result, self._size))
         except OSError:
             with naming(self._name):
                 raise
@@ -71,6 +92,8 @@ class ResultsStream:
                 self._finish()
             elif kind is KeyboardInterrupt and self._stream and not self._stream.seekable():
                 getattr(self._stream, "raw", self._stream).close()  # flushing would wait for a reader that has stalled
+            elif self._waiting:
+                self._write_waiting()
 
     def _start_writing(self) -> None:
         assert self._stream is not None
@@ -81,6 +104,7 @@ class ResultsStream:
 
     def _finish(self) -> None:
         assert self._stream is not None
+        self._write_waiting()
         self._format.finish()
         self._stream.write(self._format.tail)
         self._stream.flush()

@@ -113,3 +113,30 @@ def test_the_outline_of_a_small_mask_on_a_huge_photo_takes_little_memory():
     finally:
         tracemalloc.stop()
     assert [*outline.min(axis=0), *outline.max(axis=0)] == pytest.approx([9000.5, 7000.5, 9099.5, 7049.5], abs=0.02)
+
+
+@pytest.mark.parametrize("odd", [0, -0.001, -3, 5242.875, 60000, np.nan, np.inf])
+@pytest.mark.parametrize("extra", [None, "track_id", "keypoints", "corners", "rle"])
+def test_lines_that_are_encoded_together_have_the_bytes_of_their_records(extra, odd):
+    random = np.random.default_rng(0)
+    results = []
+    for index, count in enumerate([0, 1, 300, 6, 0, 2]):
+        extras = {
+            "track_id": random.integers(1, 1 << 40, count),
+            "keypoints": np.float32(random.random((count, 2, 3)) * 50),
+            "corners": np.float32(random.normal(0, 900, (count, 4, 2))),
+            "rle": ["a\\],[b"] * count,
+        }
+        result = found('"],[%b.jpg', count, frame=index or None, time=index / 3, truncated=count == 6)
+        result.xyxy = np.asfortranarray(np.float32(10 ** random.uniform(-4, 3.5, (count, 4))))
+        result.confidence = np.float32(10 ** random.uniform(-7, 0, count))
+        result.class_id = random.integers(0, 2, count, np.int32)
+        if extra:
+            setattr(result, extra, extras[extra])
+        results.append(result)
+    results[2].xyxy[0, 1] = odd
+    results[2].confidence[:2] = [1, odd]
+    results.insert(3, Failure("a.jpg", "why"))
+    for group in (results, results[1:3], results[:1], [*results, replace(results[1], source=os.fsdecode(b"\xe9"))]):
+        wanted = [records.json_line(records.record(result)) for result in group]
+        assert make_format("jsonl").encode_group(group) == wanted

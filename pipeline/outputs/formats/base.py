@@ -1,6 +1,7 @@
 """What an output format is given, and what it has to do."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +20,7 @@ class FormatContext:
     inputs: InputNames
     out: Path | None = None  # None for a stream, such as stdout
     overwrite: bool = False
+    keeps_frames: bool = False  # the results of a video come with their pixels
 
 
 class Format(ABC):
@@ -32,6 +34,7 @@ class Format(ABC):
     tail = b""
     piece_ending = b"\n"  # the last bytes of every piece; resuming tells by them whether the file was edited
     lists_every_result = False  # each result is one JSON line with its source, so the journal need not list them
+    group = 1  # results that `encode_group` should get at once
 
     def __init__(self, context: FormatContext) -> None:
         """May refuse the job, but changes no file."""
@@ -42,6 +45,10 @@ class Format(ABC):
     @abstractmethod
     def encode(self, result: Result) -> bytes:
         """The piece for one image, frame or failure, which may be empty."""
+
+    def encode_group(self, results: Sequence[Result]) -> list[bytes]:
+        """The pieces for several results."""
+        return list(map(self.encode, results))
 
     def prepare(self, progress: Progress) -> None:  # noqa: B027
         """Learn what the job has done and has yet to do. May refuse the job, but changes no file."""
