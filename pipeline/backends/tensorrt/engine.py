@@ -8,7 +8,7 @@ import numpy as np
 
 from pipeline.errors import InternalError, PipelineError
 from pipeline.gpu import trt
-from pipeline.gpu.device import gpu_count
+from pipeline.gpu.opening import open_gpu
 from pipeline.models.files import EngineFile
 
 if TYPE_CHECKING:
@@ -25,20 +25,6 @@ class Port(NamedTuple):
     least: Shape = ()
     usual: Shape = ()
     most: Shape = ()
-
-
-def open_gpu(ordinal: int) -> "Gpu":
-    """A GPU on which TensorRT works."""
-    try:
-        trt.api()  # first, since asking for a GPU waits for the driver, which `wake` may be starting meanwhile
-    finally:
-        if not gpu_count():
-            raise PipelineError("there is no NVIDIA GPU here, or no driver for it. On the CPU, use the ONNX file.")
-    from pipeline.gpu.cuda import Gpu
-
-    gpu = Gpu(ordinal)
-    trt.check_gpu(gpu.name, gpu.compute_capability)
-    return gpu
 
 
 def open_engine(path: Path, ordinal: int) -> "Engine":
