@@ -1,50 +1,60 @@
 """The public `Detector`: it takes inputs in, and hands them to a back end through the batching queue."""
 
 import os
+import re
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
 
+from pipeline import sources
 from pipeline.backends import open_backend
 from pipeline.backends.base import Backend, BackendOptions
-from pipeline.backends.inputs import HostImage, load_image, on_gpu
+from pipeline.backends.inputs import load_pixels, on_gpu
 from pipeline.backends.request import Classes, conf_by_class, min_scores_for, thresholds_for, wanted_classes
 from pipeline.batching import BatchQueue, QueueStats
 from pipeline.classes import ClassConf, Conf, parse_conf
-from pipeline.errors import ImageError, PipelineError
+from pipeline.errors import ImageError, PipelineError, option
 from pipeline.images.pages import has_pages
-from pipeline.images.pictures import Frame
+from pipeline.images.pictures import DeviceImage
 from pipeline.models.cache import runnable_model
-from pipeline.results import BatchResult, Detections, Failure, Result
+from pipeline.results import Detections, Failure, Result
 from pipeline.streaming import Streamer, VideoSource
 from pipeline.video import is_live, is_video, public_name
+from pipeline.viewing.provenance import Keep, Provenance, provenance_of, result_of
 
 if TYPE_CHECKING:
     from pipeline.video.feed import Feed
 
+_WILDCARD = re.compile(r"[*?[]")
+
 
 class Detector:
-    """Runs an engine on TensorRT, or an ONNX file on ONNX Runtime.
+    """Finds objects in images and video, with TensorRT on a GPU or ONNX Runtime on the CPU.
 
     It can be used from many threads at once, whose images then share batches. Close it, or use it in a `with` block.
 
     Args:
-        model: an .engine or .onnx file.
-        device: "auto", "cpu" (ONNX files) or a GPU's number (engines).
-        conf, iou, max_det, agnostic: override the model's. Where an engine has them baked in, only
-            what can be met exactly is accepted: a higher `conf` and a lower `max_det`.
-            `conf` is a number, or one for each class: "0.3,person=0.5", or {None: 0.3, "person": 0.5}.
+        model: a checkpoint, an ONNX file or an engine. A checkpoint, or another tool's ONNX file, is exported and on
+            a GPU built, once, into the user's cache.
+        device: "auto", "cpu", or a GPU as 0, "cuda" or "cuda:0". With "auto", an ONNX file that `export` wrote runs
+            on the CPU, and any other model on the first GPU if there is one.
+        conf: keep scores above this. A number, or one for each class: "0.3,person=0.5" or {None: 0.3, "person": 0.5}.
+        iou, max_det, agnostic: override the model's. An engine that has its thresholds baked in accepts only what it
+            can meet exactly: a higher `conf` and a lower `max_det`.
         classes: names or numbers to keep.
         batch: images per batch; by default as many as the engine takes.
         bit_depth: how many bits of 16-bit images are in use, where the file does not say.
         decoder: where JPEGs and video are decoded: "auto", "gpu" or "cpu".
+        tile: also detect in tiles of this many pixels a side, or with True in tiles of the model's size.
+        tile_overlap: the share of a tile that its neighbour covers too (0.2).
 
     Attributes:
+        model: the engine or ONNX file that runs.
         names: the model's classes.
         thresholds: those in force. Its `conf` is the lowest of any class.
         class_conf: FP64 [classes], each class's threshold.
@@ -71,14 +81,18 @@ class Detector:
         batch: int | None = None,
         bit_depth: int | None = None,
         decoder: str = "auto",
+        tile: bool | int | None = None,
+        tile_overlap: float | None = None,
     ) -> None:
-        class_conf = parse_conf(conf)
-        self._options = BackendOptions(device, class_conf.lowest, iou, max_det, agnostic, batch, bit_depth, decoder)
+        self._conf = parse_conf(conf)
+        self._options = BackendOptions(
+            device, self._conf.lowest, iou, max_det, agnostic, batch, bit_depth, decoder, tile, tile_overlap
+        )
         self.model = runnable_model(model, device, batch=batch)
         backend = open_backend(self.model, self._options)
         self.spec = backend.spec
         self.names = backend.spec.names
-        self.class_conf = self._conf_by_class(class_conf, otherwise=backend.thresholds.conf)
+        self.class_conf = self._conf_by_class(self._conf, otherwise=backend.thresholds.conf)
         self.thresholds = replace(backend.thresholds, conf=float(self.class_conf.min()))
         self.batch = backend.batch
         self.backend = backend.name
@@ -88,18 +102,30 @@ class Detector:
         self._queue = BatchQueue(_run_batch, full=backend.batch, most=backend.group, workers=backend.workers)
         weakref.finalize(self, self._queue.close)  # ends the queue's threads, also at exit
 
-    def __call__(self, image: Any, *, conf: Conf = None, classes: Classes = None) -> Detections:
-        """Detect in one image, and wait for the result.
+    @overload
+    def __call__(  # type: ignore[overload-overlap]
+        self, image: list[Any] | tuple[Any, ...], *, conf: Conf = None, classes: Classes = None
+    ) -> list[Detections]: ...
+
+    @overload
+    def __call__(self, image: object, *, conf: Conf = None, classes: Classes = None) -> Detections: ...
+
+    def __call__(self, image: Any, *, conf: Conf = None, classes: Classes = None) -> Detections | list[Detections]:
+        """Detect in one image, or in each of a list, and wait for the result.
 
         Args:
-            image: a path, encoded bytes, an HWC BGR array (on the host or the GPU) or a PIL image.
-            conf, classes: replace the detector's own for this image.
+            image: a path, encoded bytes, an HWC BGR array (on the host or the GPU) or a PIL image, or a list of those.
+            conf, classes: replace the detector's own for this call. A class that `conf` leaves out keeps its threshold.
 
         Raises:
-            ImageError: the image cannot be used.
+            ImageError: an image cannot be used.
         """
         min_scores = self._min_scores(conf, classes)
-        return self._queue.call(_Work(self, [self._take_still(image, copy=False)], min_scores, single=True), 1)
+        if isinstance(image, list) or type(image) is tuple:  # a named tuple is one image, such as a frame
+            return self._detect_all(image, min_scores)
+        item = self._take_still(image, copy=False)
+        provenance = provenance_of(item, self._options.bit_depth, "latest")
+        return self._queue.call(_Work(self, [item], [provenance], min_scores, single=True), 1)
 
     def submit(
         self, image: Any, *, conf: Conf = None, classes: Classes = None, block: bool = True
@@ -112,26 +138,36 @@ class Detector:
             block: while the queue is full, wait for room. Otherwise raise `QueueFullError`.
         """
         min_scores = self._min_scores(conf, classes)
-        work = _Work(self, [self._take_still(image, copy=True)], min_scores, single=True)
-        return self._queue.submit(work, 1, block)
+        item = self._take_still(image, copy=True)
+        is_copy = not isinstance(item, str | bytes | Failure | DeviceImage)
+        provenance = provenance_of(image if is_copy else item, self._options.bit_depth, "latest")
+        return self._queue.submit(_Work(self, [item], [provenance], min_scores, single=True), 1, block)
 
     def stream(
         self,
-        inputs: Iterable[Any],
+        inputs: Iterable[Any] | os.PathLike[str],
         *,
         stride: int = 1,
         keep_frames: bool = False,
         conf: Conf = None,
         classes: Classes = None,
+        track: bool = False,
+        lines: Sequence[Any] = (),
+        zones: Sequence[Any] = (),
+        fps: float | None = None,
     ) -> Iterator[Result]:
         """Detect in many images and videos: lazily, in batches and in order.
 
         Args:
-            inputs: whatever a call takes, video files, and the URLs of streams. Anything but a list, a tuple or an
-                array is read on another thread, so that results come out while it waits for its next item.
+            inputs: one or many of: what a call takes, folders, globs, video files, and the URLs of streams. Anything
+                but a list, a tuple or an array is read on another thread, so that results come out while it waits.
             stride: use every Nth frame of a video.
-            keep_frames: hand each frame back, as `Detections.image`.
+            keep_frames: hand each frame back as `Detections.image`, and let results draw an iterator's images.
             conf, classes: replace the detector's own for these inputs.
+            track: give each object a `track_id` that it keeps from frame to frame.
+            lines, zones: track, and report as `events` the objects that cross a line (x1, y1, x2, y2) or that enter
+                or leave a zone (three or more points).
+            fps: when tracking still images, the rate at which they were taken (30).
 
         Yields:
             `Detections` for each image or frame, and a `Failure` in place of an input that cannot be used. If `inputs`
@@ -140,25 +176,27 @@ class Detector:
         if stride < 1:
             raise PipelineError(f"the stride must be at least 1, not {stride}")
         min_scores = self._min_scores(conf, classes)
-        streamer = Streamer(
-            queue=self._queue,
-            submit=lambda items: self._queue.submit(_Work(self, items, min_scores, single=False), len(items)),
-            open_feeds=partial(self._open_feeds, stride=stride, keep_frames=keep_frames),
-            batch=self.batch,
-            group=self._open().group,
-            depth=self._open().workers + 1,
-        )
-        if _is_one_input(inputs):
-            inputs = [inputs]
-        if isinstance(inputs, list | tuple) or hasattr(inputs, "shape"):
-            yield from streamer.from_list(self._take(item, copy=False) for item in inputs)
-        else:
-            # A generator may refill one buffer for each image, long before the earlier ones have been used.
-            yield from streamer.from_iterator(self._take(item, copy=True) for item in inputs)
+        if not (track or len(lines) or len(zones)):
+            if fps is not None:
+                raise PipelineError(f"{option('fps')} is for tracking. Add {option('track', True)}, or leave it out.")
+            yield from self._stream(inputs, min_scores, stride, keep_frames)
+            return
 
-    def warm_up(self) -> None:
-        """Make now the buffers and CUDA graphs that would otherwise slow the first full batches."""
-        self._open().warm_up()
+        from pipeline.tracking import Tracking, weak_scores  # slow to import
+
+        has_own_conf = conf is not None or self._conf != ClassConf()
+        tracking = Tracking(min_scores, lines=lines, zones=zones, fps=fps, report_weak=not has_own_conf)
+        baked_conf = None if self.spec.tail == "runtime" else self.spec.thresholds.conf
+        min_scores = weak_scores(min_scores, baked_conf, self.model)
+        yield from tracking.follow(self._stream(inputs, min_scores, stride, keep_frames))
+
+    def warm_up(self, all_sizes: bool = False) -> None:
+        """Make now the buffers and CUDA graphs that would otherwise slow the first full batches.
+
+        Args:
+            all_sizes: also those for batches that are not full, which is what a server gets.
+        """
+        self._open().warm_up(all_sizes)
 
     def stats(self) -> QueueStats:
         """The images that are `waiting`, the queue's `capacity`, and the `batches` and `images` run so far."""
@@ -199,8 +237,46 @@ class Detector:
         thresholds_for(self.spec, self.model, self.spec.tail != "runtime", conf=float(class_conf.min()))
         return class_conf
 
-    def _take(self, item: Any, copy: bool) -> Any:
-        """An input as an item for the back end, or as a `VideoSource`. This part runs on the input's own thread."""
+    def _detect_all(self, images: Sequence[Any], min_scores: np.ndarray) -> list[Detections]:
+        items = (self._take_still(image, copy=False) for image in images)
+        found = []
+        for index, result in enumerate(self._streamer(min_scores, "latest").from_list(items)):
+            if isinstance(result, Failure):
+                raise Failure(result.source or f"image {index} of the list", result.error).exception()
+            found.append(result)
+        return found
+
+    def _stream(self, inputs: Any, min_scores: np.ndarray, stride: int, keep_frames: bool) -> Iterator[Result]:
+        if _is_one_input(inputs):
+            inputs = [inputs]
+        if isinstance(inputs, list | tuple) or hasattr(inputs, "shape"):
+            streamer = self._streamer(min_scores, "all" if keep_frames else "latest", stride, keep_frames)
+            return streamer.from_list(self._take(item, copy=False) for item in _expanded(inputs))
+        streamer = self._streamer(min_scores, "all" if keep_frames else "none", stride, keep_frames)
+        # A generator may refill one buffer for each image, long before the earlier ones have been used.
+        return streamer.from_iterator(self._take(item, copy=True, whole=keep_frames) for item in _expanded(inputs))
+
+    def _streamer(self, min_scores: np.ndarray, keep: Keep, stride: int = 1, keep_frames: bool = False) -> Streamer:
+        bit_depth = self._options.bit_depth
+
+        def submit(items: list[Any]) -> Future[Iterable[Result]]:
+            provenances = [provenance_of(item, bit_depth, keep) for item in items]
+            return self._queue.submit(_Work(self, items, provenances, min_scores, single=False), len(items))
+
+        return Streamer(
+            queue=self._queue,
+            submit=submit,
+            open_feeds=partial(self._open_feeds, stride=stride, keep_frames=keep_frames),
+            batch=self.batch,
+            group=self._open().group,
+            depth=self._open().workers + 1,
+        )
+
+    def _take(self, item: Any, copy: bool, whole: bool = False) -> Any:
+        """An input as an item for the back end, or as a `VideoSource`. This part runs on the input's own thread.
+
+        A `copy` holds only the pixels that the model needs, unless it is to be `whole`.
+        """
         if isinstance(item, str):
             if is_video(item):
                 return VideoSource(item)
@@ -216,9 +292,10 @@ class Detector:
         try:
             if on_gpu(item):
                 return self._open().take_gpu_array(item, copy)
+            if copy and whole:
+                return load_pixels(item, self._options.bit_depth).copy()
             if copy:
-                image = load_image(item, self.spec.canvas, self._options.bit_depth)
-                return HostImage(image.pixels.copy(), image.placement)
+                return self._open().copy_image(item)
         except ImageError as error:
             return Failure(None, str(error))
         return item
@@ -244,6 +321,7 @@ class _Work(NamedTuple):
 
     detector: Detector
     items: list[Any]
+    provenances: list[Provenance]
     min_scores: np.ndarray  # [1,classes]
     single: bool  # the caller wants one `Detections` or an `ImageError`, not an iterator of results
 
@@ -262,39 +340,26 @@ def _run_batch(batch: list[_Work], alone: bool) -> list[Any]:
     start = 0
     for work in batch:
         if work.single:
-            result = _result(found, start, work.items[0])
+            result = result_of(found, start, work.provenances[0])
             answers.append(result.exception() if isinstance(result, Failure) else result)
         else:
-            # Only what labels each result is kept, so that pixels are freed before the caller gets to them.
-            labels = [_label(item) for item in work.items]
-            answers.append(map(partial(_result, found), range(start, start + len(labels)), labels))
+            answers.append(map(partial(result_of, found), range(start, start + len(work.items)), work.provenances))
         start += len(work.items)
     return answers
 
 
-def _label(item: Any) -> Any:
-    if isinstance(item, str | Failure):
-        return item
-    if isinstance(item, Frame):
-        return item._replace(pixels=None)  # type: ignore[arg-type]
-    return None
-
-
-def _result(found: BatchResult, index: int, item: Any) -> Result:
-    """One image's result, with what its item says about where it came from."""
-    if isinstance(item, str):
-        return found.image(index, item)
-    if isinstance(item, Failure):
-        return item
-    if not isinstance(item, Frame):
-        return found.image(index)
-    result = found.image(index, item.source)
-    if isinstance(result, Detections):
-        result.frame = item.number
-        result.time = item.time
-        result.image = item.image
-        result.pixel_aspect = item.pixel_aspect
-    return result
+def _expanded(inputs: Iterable[Any]) -> Iterator[Any]:
+    """The inputs, with files in place of each folder and glob. An image's plain name costs no system call."""
+    for item in inputs:
+        if not isinstance(item, str):
+            if not isinstance(item, os.PathLike):
+                yield item
+                continue
+            item = os.fsdecode(item)
+        if item.lower().endswith(sources.IMAGE_SUFFIXES) and not _WILDCARD.search(item):
+            yield item
+        else:
+            yield from sources.find([item]).inputs or [Failure(item, "it holds no image or video. Name another folder")]
 
 
 def _is_one_input(inputs: Any) -> bool:

@@ -1,7 +1,9 @@
 """What a detector returns: for one image or frame, and for a whole batch."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from importlib import import_module
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
@@ -16,15 +18,22 @@ if TYPE_CHECKING:
 _PARALLEL_ARRAYS = ("xyxy", "confidence", "class_id", "keypoints", "corners", "track_id")
 
 
+def _views() -> Any:
+    """The one seam to drawing and records. They belong to later layers, and are imported on first use."""
+    return import_module("pipeline.viewing.views")
+
+
 class ClassNames(list[str]):
     """A list of names. Compared with one name, it gives a bool for each, as an array would."""
 
-    __slots__ = ()
+    known: tuple[str, ...] = ()  # all classes of the model
 
     def __eq__(self, other: object) -> Any:
-        if isinstance(other, str):
-            return np.array([name == other for name in self], bool)
-        return super().__eq__(other)
+        if not isinstance(other, str):
+            return super().__eq__(other)
+        if self.known and other not in self.known:
+            _views().warn_once_of_unknown_class(other, tuple(self.known))
+        return np.array([name == other for name in self], bool)
 
     def __ne__(self, other: object) -> Any:
         if isinstance(other, str):
@@ -32,7 +41,7 @@ class ClassNames(list[str]):
         return super().__ne__(other)
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Detections:
     """The N objects in one image, as parallel arrays: best score first, in pixels of the upright source image.
 
@@ -53,26 +62,28 @@ class Detections:
         events: when counting, the crossings of lines and zones in this frame. A selection keeps them all.
         overlay: when tracking, the trails, lines, zones and totals that `plot` draws.
         pixel_aspect: a pixel's width over its height, which is not 1 in some videos.
+        original: what `plot` and `crops` know of the input, where `source` and `image` do not tell.
     """
 
     xyxy: np.ndarray
     confidence: np.ndarray
     class_id: np.ndarray
-    names: tuple[str, ...] = field(repr=False)
+    names: tuple[str, ...]
     width: int
     height: int
     source: str | None = None
     keypoints: np.ndarray | None = None
     corners: np.ndarray | None = None
-    rle: list[str] | None = field(default=None, repr=False)
+    rle: list[str] | None = None
     frame: int | None = None
     time: float | None = None
-    image: np.ndarray | None = field(default=None, repr=False)
+    image: np.ndarray | None = None
     truncated: bool = False
-    pixel_aspect: float = field(default=1.0, repr=False)
+    pixel_aspect: float = 1.0
     track_id: np.ndarray | None = None
     events: list[dict[str, Any]] | None = None
-    overlay: Any = field(default=None, repr=False)
+    overlay: Any = None
+    original: Any = None
     error = None  # so that `if result.error` tells this from a `Failure`
 
     def __post_init__(self) -> None:
@@ -104,10 +115,34 @@ class Detections:
         """Each object as a `Detections` of length 1."""
         return (self[row] for row in range(len(self)))
 
+    def __repr__(self) -> str:
+        where = f"{self.width}x{self.height}"
+        if self.source is not None:
+            where = f"{self.source!r}, {where}"
+        if self.frame is not None:
+            where += f", frame {self.frame}"
+        note = " (truncated)" if self.truncated else ""
+        return f"<Detections in {where}: {self._summary()}{note}>"
+
+    def _summary(self) -> str:
+        """One object in full, or how many there are of each class."""
+        if len(self) != 1:
+            counts = Counter(self.class_name).most_common()
+            return ", ".join(f"{count} {name}" for name, count in counts) or "nothing"
+        track = "" if self.track_id is None else f" #{self.track_id[0]}"
+        box = ", ".join(f"{value:.0f}" for value in self.xyxy[0])
+        return f"{self.class_name[0]}{track} {self.confidence[0]:.2f} at [{box}]"
+
+    def _repr_jpeg_(self) -> bytes | None:
+        """The picture that a notebook shows."""
+        return _views().notebook_jpeg(self)
+
     @property
     def class_name(self) -> ClassNames:
         """Each object's class by name. It is a list, and `class_name == "person"` is a mask to index with."""
-        return ClassNames([self.names[index] for index in self.class_id.tolist()])
+        names = ClassNames([self.names[index] for index in self.class_id.tolist()])
+        names.known = self.names
+        return names
 
     @property
     def mask(self) -> np.ndarray | None:
@@ -116,6 +151,25 @@ class Detections:
             return None
         masks = [rle.decode(text, self.height, self.width) for text in self.rle]
         return np.array(masks, bool).reshape(len(self), self.height, self.width)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The record that `detect` writes for this image, as plain data that `json.dumps` takes."""
+        return _views().to_dict(self)
+
+    def plot(self, image: Any = None) -> np.ndarray:
+        """Draw the objects on a copy of the image, and return that as BGR uint8 [height,width,3].
+
+        Args:
+            image: a path, bytes, an array or a PIL image, where the result does not remember its own.
+
+        Raises:
+            ImageError: the pixels are not at hand, or `image` has another size.
+        """
+        return _views().plot(self, image)
+
+    def crops(self, image: Any = None) -> list[np.ndarray]:
+        """A copy of the pixels in each object's box, as BGR uint8. The argument and errors are those of `plot`."""
+        return _views().crops(self, image)
 
     def to_supervision(self) -> "supervision.Detections":
         """The same objects for the supervision library, with names, corners and keypoints in its `data`."""
@@ -144,7 +198,11 @@ class Failure:
     def xyxy(self) -> NoReturn:
         raise self.exception()
 
-    confidence = class_id = class_name = xyxy
+    confidence = class_id = class_name = plot = crops = xyxy
+
+    def to_dict(self) -> dict[str, Any]:
+        """The record that `detect` writes for this input."""
+        return _views().to_dict(self)
 
 
 Result = Detections | Failure

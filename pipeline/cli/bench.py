@@ -2,8 +2,9 @@
 
 import argparse
 import json
+import logging
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,16 +14,29 @@ from pipeline.text import printable
 if TYPE_CHECKING:
     from pipeline.bench.report import Report
 
+log = logging.getLogger("pipeline")
+
+EXAMPLES = {
+    "the model alone": "--model best.pt",
+    "the whole way from files to records, stage by stage": "images/ --model best.engine",
+    "the time of each layer": "--model best.engine --layers",
+}
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", nargs="?", metavar="SOURCE", help="images to time the whole way from files to records on")
-    add("--model", type=Path, metavar="FILE", help="an engine or an ONNX file (default: the newest in ./weights)")
+    add(
+        "--model",
+        type=Path,
+        metavar="FILE",
+        help="a checkpoint, an ONNX file or an engine (default: the newest in ./weights)",
+    )
     add("--batch", type=positive, help="default: what the engine was tuned for; 1 on the CPU")
     add("--seconds", type=float, default=3, help="how long each measurement runs (default: 3)")
     add("--layers", action="store_true", help="also give the time and precision of each layer")
     add("--json", action="store_true", help="print one JSON object")
-    add("--device", default="auto", help="auto, cpu or a GPU's number")
+    add("--device", default="auto", help="auto, cpu or a GPU, such as 0 or cuda:0")
     add_gpu_arguments(parser)
 
 
@@ -41,13 +55,33 @@ def run(args: argparse.Namespace) -> int:
         layers=args.layers,
     )
     model = model_for("bench", args.model, args.device, inputs=[args.source] if args.source else [])
-    report = run_benchmark(model, options)
+    timed = _to_time(model, args)
+    report = run_benchmark(timed, options)
+    if timed != model:
+        report = replace(report, model=model)  # the user's name for it, not the cache's
     if args.json:
         print(json.dumps(report.to_json()))
     else:
         for line in _lines(report):
             print(printable(line))
     return 0
+
+
+def _to_time(model: Path, args: argparse.Namespace) -> Path:
+    """The file that `detect` would run. An ONNX graph that is no detector is timed as it is."""
+    from pipeline.models.cache import ExportError, runnable_model
+    from pipeline.models.files import is_checkpoint
+
+    may_be_any_graph = not (args.source or is_checkpoint(model))
+    if may_be_any_graph and (args.shapes or args.plugin):
+        return model
+    try:
+        return runnable_model(model, args.device, batch=args.batch)
+    except ExportError as error:
+        if not may_be_any_graph:
+            raise
+        log.info("Timing the graph as it is, not as a detector: %s", error)
+        return model
 
 
 def _lines(report: "Report") -> list[str]:

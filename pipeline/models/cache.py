@@ -6,17 +6,20 @@ import os
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
-from pipeline.errors import InternalError, PipelineError, command, option
+from pipeline.errors import InternalError, OutOfMemoryError, PipelineError, command, option
 from pipeline.files import lock, sha256
 from pipeline.gpu import trt
-from pipeline.gpu.device import gpu_count, wake
+from pipeline.gpu.device import check_driver, gpu_count, wake
 from pipeline.models import store
 from pipeline.models.devices import Device, parse_device
 from pipeline.models.files import WEIGHTS, is_checkpoint, is_engine
 from pipeline.models.subcommand import announce, run_subcommand
 from pipeline.spec import Spec
+
+if TYPE_CHECKING:
+    from pipeline.gpu.cuda import Gpu
 
 log = logging.getLogger("pipeline")
 
@@ -54,11 +57,11 @@ def runnable_model(model: str | os.PathLike[str], device: object = "auto", *, ba
     spec = _description(path)
     if spec and not isinstance(device, int):
         return path
-    ordinal = _gpu_to_build_for(device)
+    gpu = _gpu_to_build_for(device)
     source = _Source(path, spec, _digest(path))
-    if ordinal is None:
+    if gpu is None:
         return _exported(source)
-    return _built(source, ordinal, batch)
+    return _built(source, gpu, batch)
 
 
 class _Source(NamedTuple):
@@ -87,22 +90,34 @@ def _digest(path: Path) -> str:
     return hashlib.sha256(graph.SerializeToString()).hexdigest()
 
 
-def _gpu_to_build_for(device: Device) -> int | None:
-    """The number of a GPU with TensorRT, or None for the CPU."""
-    if device == "cpu" or (device == "auto" and not gpu_count()):
+def _gpu_to_build_for(device: Device) -> "Gpu | None":
+    """A GPU on which TensorRT works, or None for the CPU."""
+    if device == "cpu":
         return None
+    if isinstance(device, int):
+        return _open_gpu(device)
+    if not gpu_count():
+        return None
+    try:
+        return _open_gpu(0)
+    except OutOfMemoryError:
+        raise
+    except PipelineError as error:
+        log.warning("warning: running on the CPU, since the GPU cannot be used: %s", error)
+        return None
+
+
+def _open_gpu(ordinal: int) -> "Gpu":
+    check_driver()
     if not gpu_count():
         raise PipelineError(f"there is no NVIDIA GPU here, or no driver for it. Use {option('device', 'cpu')}.")
-    ordinal = 0 if device == "auto" else int(device)
     wake(ordinal)
-    try:
-        trt.api()
-    except PipelineError as error:
-        if device != "auto":
-            raise
-        log.warning("warning: running on the CPU, though there is a GPU: %s", error)
-        return None
-    return ordinal
+    trt.api()
+    from pipeline.gpu.cuda import Gpu
+
+    gpu = Gpu(ordinal)
+    trt.check_gpu(gpu.name, gpu.compute_capability)
+    return gpu
 
 
 def _exported(source: _Source) -> Path:
@@ -124,10 +139,7 @@ def _exported(source: _Source) -> Path:
     return _make_once(source, ".onnx", _EXPORT_FLAGS, export)
 
 
-def _built(source: _Source, ordinal: int, batch: int | None) -> Path:
-    from pipeline.gpu.cuda import Gpu
-
-    gpu = Gpu(ordinal)
+def _built(source: _Source, gpu: "Gpu", batch: int | None) -> Path:
     flags = ("--batch", batch) if batch and batch > _USUAL_BATCH else ()
 
     def build(target: Path, held: BinaryIO) -> None:
@@ -136,7 +148,7 @@ def _built(source: _Source, ordinal: int, batch: int | None) -> Path:
             f"Building a TensorRT engine of {source.path} for {gpu.name}. This is done once, and takes minutes. "
             f"With {option('device', 'cpu')} it runs without one."
         )
-        run_subcommand("build", graph, target, "--device", ordinal, *flags, held=held)
+        run_subcommand("build", graph, target, "--device", gpu.ordinal, *flags, held=held)
 
     recipe = (*_EXPORT_FLAGS, *flags, gpu.name, gpu.compute_capability, trt.api().__version__)
     return _make_once(source, ".engine", recipe, build)

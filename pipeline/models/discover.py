@@ -2,14 +2,13 @@
 
 import logging
 import os
-import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 from pipeline import demo
-from pipeline.errors import PipelineError, command, option
+from pipeline.errors import PipelineError, command, option, quote
 from pipeline.files import sha256
 from pipeline.gpu.device import gpu_count
 from pipeline.models.files import CHECKPOINT_SUFFIXES, ENGINE_SUFFIXES, WEIGHTS, read_sidecar
@@ -28,6 +27,8 @@ def model_for(
     verb: Verb, given: Path | None, device: object = "auto", inputs: Iterable[str | os.PathLike[str]] = ()
 ) -> Path:
     """The model that a command works on: `given`, or else the newest file in ./weights that it can use.
+
+    A command that runs a model takes a checkpoint there only if none of the user's has been exported.
 
     Args:
         verb: the command. "detect" also serves any other command that runs a model.
@@ -48,7 +49,7 @@ def model_for(
         chosen = _to_build()
     else:
         chosen = _to_run(verb, list(inputs), engines=device != "cpu" and gpu_count() > 0)
-    log.info("Using %s, the newest fitting file in ./%s", chosen, WEIGHTS)
+    log.info("Using %s, the newest model in ./%s", chosen, WEIGHTS)
     return chosen
 
 
@@ -141,7 +142,8 @@ def _to_build() -> Path:
 
 def _to_run(verb: Verb, inputs: list[str | os.PathLike[str]], engines: bool) -> Path:
     files = _newest_first([WEIGHTS])
-    if inputs and all(map(demo.is_sample, inputs)):
+    on_samples = bool(inputs) and all(map(demo.is_sample, inputs))
+    if on_samples:
         newest = next(_models(files, engines), None)
         if newest and _is_demo(newest):
             return _fresh_engine_or_itself(newest, files, engines)
@@ -149,17 +151,27 @@ def _to_run(verb: Verb, inputs: list[str | os.PathLike[str]], engines: bool) -> 
 
     other = _newer_nearby(own, engines)
     if other:
-        naming = option("model", shlex.quote(str(other.path)))
+        naming = option("model", quote(other.path))
         raise PipelineError(f"your newest model is not in ./{WEIGHTS}. Name it by adding: {naming}")
     if own:
         return _fresh_engine_or_itself(own, files, engines)
+    waiting = _own_checkpoint([WEIGHTS])
+    if waiting:
+        return waiting
+
+    published = option("model", "yolo11n.pt")
+    if not (bundled or any(map(_is_demo_checkpoint, files))):
+        raise PipelineError(f"no model is in ./{WEIGHTS}. Name yours, or a published one: {published}")
     on_noise = verb == "bench" and not inputs
-    if bundled and not on_noise and not _own_checkpoint([WEIGHTS]):
+    if not (on_noise or on_samples):
         raise PipelineError(
-            f"./{WEIGHTS} holds only the demo model, which finds the shapes in ./{demo.SAMPLES} and nothing else. Name "
-            f"your model with {option('model')}, or get one for COCO's objects: {command('export', 'yolo11n.pt')}"
+            f"./{WEIGHTS} holds only the demo model, which finds the shapes in ./{demo.SAMPLES} and nothing else. "
+            f"Name your own model, or one for COCO's objects: {published}"
         )
-    return _fresh_engine_or_itself(_demo_for_want_of_another(bundled), files, engines)
+    chosen = _fresh_engine_or_itself(bundled, files, engines) if bundled else WEIGHTS / demo.CHECKPOINT_NAME
+    if on_noise:
+        _warn_of_demo(chosen)
+    return chosen
 
 
 def _fresh_engine_or_itself(model: ModelFile, files: list[Path], engines: bool) -> Path:

@@ -82,5 +82,5 @@ def _relay(verb: str, process: "subprocess.Popen[str]") -> str:
 def _environment() -> dict[str, str]:
     """An environment in which Python finds the modules that this process finds."""
     package_parent = Path(__file__).parents[2]
-    folders = [str(Path(folder).absolute()) for folder in (*sys.path, package_parent)]
+    folders = [str(Path(folder).absolute()) for folder in [*sys.path, str(package_parent)]]
     return {**os.environ, "PYTHONPATH": os.pathsep.join(folders), "PYTHONIOENCODING": "utf-8"}

@@ -148,7 +148,14 @@ def test_files_elsewhere_that_are_older_damaged_or_the_same_network_stop_nothing
 def test_a_checkpoint_that_was_not_exported_is_not_passed_over_for_the_demo(project):
     project.train("weights/own.pt")
     assert refusal("build").endswith("export weights/own.pt")
-    assert refusal("detect", inputs=PHOTOS).endswith("export weights/own.pt")
+    assert model_for("detect", None, inputs=PHOTOS) == Path("weights/own.pt")
+
+
+def test_the_demo_needs_no_export_for_the_samples(project):
+    for made in ("demo.onnx", "demo.engine"):
+        Path("weights", made).unlink()
+    assert model_for("detect", None, inputs=SAMPLES) == model_for("bench", None) == Path("weights/demo.pt")
+    assert "only the demo model" in refusal("detect", inputs=PHOTOS)
 
 
 def renewal(message):
@@ -221,7 +228,7 @@ def test_a_damaged_model_is_not_passed_over_for_an_older_one(project):
 def test_without_any_model_the_next_step_is_named(project):
     shutil.rmtree("weights")
     assert refusal("export").endswith("export yolo11n.pt")
-    assert refusal("build").endswith("export") and refusal("detect", inputs=SAMPLES).endswith("export")
+    assert refusal("build").endswith("export") and refusal("detect", inputs=SAMPLES).endswith("model='yolo11n.pt'")
 
 
 def test_an_int8_engine_finds_only_its_true_twin(project):

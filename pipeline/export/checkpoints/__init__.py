@@ -1,3 +1,1 @@
 """PyTorch checkpoints: opened without running their code, and traced up to the head's last convolutions."""
-
-from pipeline.models import download as download

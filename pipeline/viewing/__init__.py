@@ -1,0 +1,1 @@
+"""Looking at results: the images that they remember, and the pictures and records made of them."""
