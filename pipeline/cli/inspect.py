@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pipeline.environment import Package, driver_cuda, gpu_extra, providers
 from pipeline.errors import PipelineError, command, install_command
-from pipeline.spec import Spec
+from pipeline.spec import Spec, Verification
 from pipeline.text import printable
 
 if TYPE_CHECKING:
@@ -120,6 +120,7 @@ def _engine_rows(path: Path) -> Rows:
             "built with": f"TensorRT {sidecar.tensorrt} at level {sidecar.opt_level} on {sidecar.gpu}",
         }
         if sidecar.spec:
+            rows["verified"] = _verification(sidecar.verification)
             rows |= _detector_rows(sidecar.spec)
     elif file.header:
         rows = {"file": "an engine built by Ultralytics"}
@@ -137,6 +138,18 @@ def _engine_rows(path: Path) -> Rows:
             raise  # nothing shows that it is an engine at all
         rows["detect"] = f"cannot run it here: {error}"
     return rows
+
+
+def _verification(verification: Verification | None) -> str:
+    if verification is None:
+        return "no. Build it again to have it compared with its ONNX graph"
+    agreement = f"{verification.matched:,} of {verification.objects:,} objects match the ONNX graph's"
+    if not verification.objects:
+        agreement = "agrees with the ONNX graph, but the model found no objects"
+    text = f"{agreement} in {verification.images} images; {verification.images_per_second:,.0f} images/s"
+    if verification.form != "default":
+        text += f"; built in a safer form: {verification.form}"
+    return text
 
 
 def _ports(ports: "dict[str, Port]") -> str:
