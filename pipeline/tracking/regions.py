@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,14 +74,14 @@ def parse_regions(lines: Iterable[Any] = (), zones: Iterable[Any] = ()) -> Regio
         PipelineError: one of them is no line or no polygon.
     """
     regions = Regions([], [])
-    for given in lines:
+    for given in _each(lines, "lines"):
         points = _points(given)
         if points is None or len(points) != 2:
             raise PipelineError(f"a line is four numbers of pixels, X1,Y1,X2,Y2, not {_shown(given)}")
         if (points[0] == points[1]).all():
             raise PipelineError(f"the line {_shown(given)} has no length. Give two different points")
         regions.lines.append(Line(points))
-    for given in zones:
+    for given in _each(zones, "zones"):
         points = _points(given)
         if points is None or len(points) < 3:
             raise PipelineError(
@@ -102,6 +103,13 @@ def out_of_view(regions: Regions, width: int, height: int) -> Iterator[str]:
             high = region.points.max(axis=0)
             if (high <= 1).all() or (high < 0).any() or (low > (width, height)).any():
                 yield f"{kind} {number}"
+
+
+def _each(regions: Iterable[Any], kind: str) -> Iterator[Any]:
+    for given in regions:
+        if isinstance(given, Real):
+            raise PipelineError(f"give a list of {kind}, also for one: put [ and ] around its numbers")
+        yield given
 
 
 def _points(given: Any) -> np.ndarray | None:

@@ -9,6 +9,8 @@ from pycocotools import mask as coco_mask
 from pipeline import Detections, Failure, rle
 from pipeline.outputs.drawing.annotate import annotate
 from pipeline.outputs.drawing.files import Drawings
+from pipeline.outputs.drawing.labels import Labels
+from tests.tracking import scenes
 
 BLANK = np.zeros((100, 200, 3), np.uint8)
 MASK = np.zeros((100, 200), np.uint8)
@@ -90,3 +92,56 @@ def test_whatever_precedes_a_result_has_been_drawn(tmp_path, monkeypatch):
     assert [result.source for result in passed] == [result.source for result in results]
     assert [result.source for result in passed if result.error] == ["bad.png", "gone.png"]
     assert np.array_equal(cv2.imread("drawn/29.png"), annotate(BLANK, found()))
+
+
+def test_masks_that_touch_have_an_outline_between_them():
+    halves = np.zeros((2, 100, 200), np.uint8)
+    halves[0, 45:95, 100:140] = halves[1, 45:95, 140:180] = 1
+    row = annotate(BLANK, found(count=2, rle=list(map(run_lengths, halves))))[90].sum(axis=1)
+    assert row[120] == row[160] > 0
+    assert row[139] == row[140] > row[120] + 200
+
+
+def test_a_mask_that_is_drawn_in_strips_has_no_seams(monkeypatch):
+    result = found(rle=[run_lengths(MASK)])
+    whole = annotate(BLANK, result)
+    monkeypatch.setattr("pipeline.outputs.drawing.annotate._TINTED_AT_ONCE", 150)
+    assert np.array_equal(annotate(BLANK, result), whole)
+
+
+def test_no_label_covers_another():
+    random = np.random.default_rng(0)
+    image = np.zeros((300, 400, 3), np.uint8)
+    labels = Labels(image, 14)
+    drawn = 0
+    for left, top in random.integers(-20, 400, (100, 2)).tolist():
+        before = image.copy()
+        labels.add_object((left, top, left + 50, top + 50), (40, 40, 200), "cat", 0, random.random(), None)
+        changed = (image != before).any(axis=2)
+        assert not before[changed].any()
+        drawn += changed.any()
+    assert 30 < drawn < 100
+
+
+def test_two_objects_in_one_place_both_get_a_label():
+    assert marked(found(count=2))[50, 45] and not marked(found())[50, 45]
+
+
+def test_a_track_keeps_its_colour_and_leaves_a_short_trail():
+    frames = [[scenes.box(50 + 8 * n, 100, class_id=n % 2), scenes.box(300, 300, 0.5)] for n in range(60)]
+    results = scenes.track(scenes.video(frames))
+    early, late = (annotate(np.zeros((480, 640, 3), np.uint8), results[n]) for n in (10, 59))
+    assert early[120, 130].tolist() == late[120, 522].tolist() != late[320, 300].tolist()
+    assert late[100, 400:500].any(axis=1).all()
+    assert not late[100, :310].any()
+
+
+def test_lines_and_zones_are_drawn_with_the_totals_of_their_frame():
+    regions = {"lines": [(100, 200, 500, 200)], "zones": [(200, 100, 400, 100, 400, 240, 200, 240)]}
+    results = scenes.track(scenes.video([scenes.box(300, y)] for y in range(150, 300, 5)), **regions)
+    texts = [[marker.text for marker in results[n].overlay.markers] for n in (3, -1)]
+    assert texts[0] == ["line 1: 0 down, 0 up", "zone 1: 1 entered, 1 inside"]
+    assert texts[1] == ["line 1: 1 down, 0 up", "zone 1: 1 entered, 0 inside"]
+    before, after = (annotate(np.zeros((480, 640, 3), np.uint8), results[n][:0]) for n in (3, -1))
+    assert after[200, 450].all() and after[150, 400].all() and after[150, 200].all()
+    assert not np.array_equal(before, after)
