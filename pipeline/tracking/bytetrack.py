@@ -6,13 +6,14 @@ from pipeline.geometry import box_iou
 from pipeline.tracking import motion
 
 LOST_SECONDS = 1.0  # for which a track that is not seen is kept
+NEWCOMER_SECONDS = 0.35  # and one that was seen only once, which may have been a mistake
 
 _MIN_IOU = 0.2  # between a track and a confident box
 _MIN_WEAK_IOU = 0.5
 _DUPLICATE_IOU = 0.7  # from which boxes of two classes show one object
 # An assignment with these weights serves confident boxes first, as the paper's two rounds do.
 _WEAK_WEIGHT = 1e-3
-_NEWCOMER_WEIGHT = 0.5  # of a track that was seen only once
+_NEWCOMER_WEIGHT = 0.5  # of a track that was started in the frame before
 _SEARCH_DEVIATIONS = 1.5
 _MAX_SEARCH_MARGIN = 1.0  # in box sizes
 
@@ -40,7 +41,7 @@ class ByteTracker:
         """End all tracks. Their numbers are not used again."""
         self.ids = np.empty(0, np.int64)
         self._state = motion.start(np.empty((4, 0)))
-        self._last_seen = np.empty(0)
+        self._deadlines = np.empty(0)  # until when each is kept
         self._was_seen = np.empty(0, bool)  # in the frame before
         self._newcomers = 0  # the last so many tracks were started in the frame before
 
@@ -88,7 +89,7 @@ class ByteTracker:
                 if len(unclaimed):
                     join(*self._search(boxes, (~seen).nonzero()[0], unclaimed))
             motion.correct(self._state, boxes.take(box_of_track, axis=1), seen)
-            self._last_seen[seen] = time
+            self._deadlines[seen] = time + LOST_SECONDS
         self._was_seen = seen
         if np.count_nonzero(seen) < len(seen):
             self._end_tracks(time)
@@ -126,14 +127,11 @@ class ByteTracker:
         return rows[possible], columns[possible]
 
     def _end_tracks(self, time: float) -> None:
-        """End those that have been away for too long, and those seen only once, which were probably mistakes."""
-        alive = self._last_seen >= time - LOST_SECONDS
-        if self._newcomers:
-            alive[-self._newcomers :] = self._was_seen[-self._newcomers :]
+        alive = self._deadlines >= time
         if np.count_nonzero(alive) < len(alive):
             self.ids = self.ids[alive]
             self._state = self._state.compress(alive, axis=1)
-            self._last_seen = self._last_seen[alive]
+            self._deadlines = self._deadlines[alive]
             self._was_seen = self._was_seen[alive]
 
     def _start_tracks(self, boxes: np.ndarray, chosen: np.ndarray, track_ids: np.ndarray, time: float) -> None:
@@ -146,7 +144,7 @@ class ByteTracker:
         self._newcomers = count
         self.ids = np.concatenate([self.ids, ids])
         self._state = np.concatenate([self._state, motion.start(boxes[:, chosen])], axis=1)
-        self._last_seen = np.concatenate([self._last_seen, np.full(count, time)])
+        self._deadlines = np.concatenate([self._deadlines, np.full(count, time + NEWCOMER_SECONDS)])
         self._was_seen = np.concatenate([self._was_seen, np.ones(count, bool)])
 
 

@@ -4,8 +4,8 @@ import math
 import os
 
 from pipeline.errors import PipelineError, option
-from pipeline.results import Detections, Result
-from pipeline.video import CameraLost
+from pipeline.results import Result
+from pipeline.video.outages import is_of_video
 
 DEFAULT_FPS = 30.0
 IN_MEMORY = "images"
@@ -15,7 +15,7 @@ def sequence_of(result: Result) -> str:
     """The name of a result's sequence: its video or camera, the folder of a still image, or "images" for an array."""
     if result.source is None:
         return IN_MEMORY
-    if isinstance(result, CameraLost) or (isinstance(result, Detections) and result.frame is not None):
+    if is_of_video(result):
         return result.source
     return os.path.dirname(result.source) or "."  # noqa: PTH120
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline.results import Failure
+from pipeline.results import Detections, Failure, Result
 
 
 @dataclass(slots=True)
@@ -16,3 +16,8 @@ class CameraLost(Failure):
     """
 
     events: list[dict[str, Any]] = field(default_factory=list)
+
+
+def is_of_video(result: Result) -> bool:
+    """Whether a result is part of a video or a camera's stream: a frame, or the record of an outage."""
+    return isinstance(result, CameraLost) or (isinstance(result, Detections) and result.frame is not None)

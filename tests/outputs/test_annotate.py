@@ -10,6 +10,7 @@ from pipeline import Detections, Failure, rle
 from pipeline.outputs.drawing.annotate import annotate
 from pipeline.outputs.drawing.files import Drawings
 from pipeline.outputs.drawing.labels import Labels
+from pipeline.video import CameraLost
 from tests.tracking import scenes
 
 BLANK = np.zeros((100, 200, 3), np.uint8)
@@ -145,3 +146,12 @@ def test_lines_and_zones_are_drawn_with_the_totals_of_their_frame():
     before, after = (annotate(np.zeros((480, 640, 3), np.uint8), results[n][:0]) for n in (3, -1))
     assert after[200, 450].all() and after[150, 400].all() and after[150, 200].all()
     assert not np.array_equal(before, after)
+
+
+def test_the_record_of_an_outage_does_not_wait_for_the_next_frame(tmp_path):
+    pytest.importorskip("av")
+    lost = CameraLost("rtsp://one/", "lost")
+    later = found("rtsp://one/", frame=0, time=0.0, image=BLANK)
+    results = iter([lost, later])
+    assert next(Drawings(tmp_path, {}, None, 1).draw(results)) is lost
+    assert next(results) is later

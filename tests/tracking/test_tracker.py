@@ -204,3 +204,7 @@ def test_tracks_are_as_good_as_those_of_the_trackers_library(name):
     print(f"{name}: HOTA and IDF1 {ours.round(1)}, the library's {theirs.round(1)}")
     assert (theirs > 40).all()
     assert (ours > theirs - 1).all()
+
+
+def test_an_object_that_flickers_from_the_start_keeps_its_number():
+    assert ids(track(video([[box(100, 100)], []] * 5))) == [[1], []] * 5

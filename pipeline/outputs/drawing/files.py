@@ -19,6 +19,7 @@ from pipeline.images.jpeg import MAX_PIXELS
 from pipeline.outputs.drawing.annotate import annotate
 from pipeline.results import Detections, Failure, Result
 from pipeline.video import is_live
+from pipeline.video.outages import is_of_video
 
 if TYPE_CHECKING:
     from pipeline.outputs.drawing.video import VideoDrawer
@@ -57,7 +58,7 @@ class Drawings:
         threads = min(cores(), _MAX_THREADS)
         pool = ThreadPoolExecutor(threads, "pipeline-draw")
         try:
-            for are_frames, run in groupby(results, _is_frame):
+            for are_frames, run in groupby(results, is_of_video):
                 if are_frames:
                     yield from self._draw_frames(run)
                 else:
@@ -99,7 +100,9 @@ class Drawings:
         from pipeline.outputs.drawing.video import VideoDrawer
 
         for found in frames:
-            assert isinstance(found, Detections)
+            if isinstance(found, Failure):
+                yield found
+                continue
             if found.frame == 0:
                 self._finish_video_files()
             source = str(found.source)
@@ -113,7 +116,3 @@ class Drawings:
         for source in list(self._videos):
             if not is_live(source):
                 self._videos.pop(source).close()
-
-
-def _is_frame(result: Result) -> bool:
-    return isinstance(result, Detections) and result.frame is not None
