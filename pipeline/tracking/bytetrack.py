@@ -170,7 +170,7 @@ def _without_duplicates(
     repeats &= class_ids[unclaimed, None] != class_ids
     kept = track_ids > 0
     kept[unclaimed] = True
-    for row in repeats.any(axis=1).nonzero()[0].tolist():
+    for row in np.flatnonzero(repeats.any(axis=1)).tolist():
         box = unclaimed[row]
         has_priority = track_ids > 0
         has_priority[:box] = kept[:box]

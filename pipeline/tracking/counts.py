@@ -66,11 +66,12 @@ class Counts:
         """The totals of all sequences together, and under "sources" those of each."""
         sources = {name: self.of(name) for name in sorted(self._tallies)}
         overall = _zero_totals(self._regions)
-        for kind, regions in (("lines", self._regions.lines), ("zones", self._regions.zones)):
-            for index, region in enumerate(regions):
+        for kind, group in self._regions.points().items():
+            key = f"{kind}s"
+            for index, points in enumerate(group):
                 for totals in sources.values():
-                    _add_up(overall[kind][index], totals[kind][index])
-                overall[kind][index]["points"] = region.points.tolist()
+                    _add_up(overall[key][index], totals[key][index])
+                overall[key][index]["points"] = points.tolist()
         return {**overall, "sources": sources}
 
     def describe(self) -> list[str]:

@@ -66,6 +66,10 @@ class Regions(NamedTuple):
     lines: list[Line]
     zones: list[Zone]
 
+    def points(self) -> dict[str, list[np.ndarray]]:
+        """The points of each, under "line" and "zone"."""
+        return {"line": [line.points for line in self.lines], "zone": [zone.points for zone in self.zones]}
+
 
 def parse_regions(lines: Iterable[Any] = (), zones: Iterable[Any] = ()) -> Regions:
     """Check lines and zones as users give them: each as x1, y1, x2, y2, ... or as a list of (x, y) points.
@@ -97,10 +101,10 @@ def parse_regions(lines: Iterable[Any] = (), zones: Iterable[Any] = ()) -> Regio
 
 def out_of_view(regions: Regions, width: int, height: int) -> Iterator[str]:
     """The lines and zones, by name, that lie beside frames of this size, or that are given as fractions of them."""
-    for kind, group in (("line", regions.lines), ("zone", regions.zones)):
-        for number, region in enumerate(group, 1):
-            low = region.points.min(axis=0)
-            high = region.points.max(axis=0)
+    for kind, group in regions.points().items():
+        for number, points in enumerate(group, 1):
+            low = points.min(axis=0)
+            high = points.max(axis=0)
             if (high <= 1).all() or (high < 0).any() or (low > (width, height)).any():
                 yield f"{kind} {number}"
 
