@@ -29,8 +29,17 @@ from pipeline.viewing.provenance import Keep, Provenance, provenance_of, result_
 
 if TYPE_CHECKING:
     from pipeline.video.feed import Feed
+    from pipeline.video.recorded import StartFilter
 
 _WILDCARD = re.compile(r"[*?[]")
+
+
+class _VideoOptions(NamedTuple):
+    """The arguments of `open_feeds` that each stream chooses."""
+
+    stride: int = 1
+    keep_frames: bool = False
+    start_filter: "StartFilter | None" = None
 
 
 class Detector:
@@ -176,10 +185,11 @@ class Detector:
         if stride < 1:
             raise PipelineError(f"the stride must be at least 1, not {stride}")
         min_scores = self._min_scores(conf, classes)
+        video = _VideoOptions(stride, keep_frames)
         if not (track or len(lines) or len(zones)):
             if fps is not None:
                 raise PipelineError(f"{option('fps')} is for tracking. Add {option('track', True)}, or leave it out.")
-            yield from self._stream(inputs, min_scores, stride, keep_frames)
+            yield from self._stream(inputs, min_scores, video)
             return
 
         from pipeline.tracking import Tracking, weak_scores  # slow to import
@@ -188,7 +198,8 @@ class Detector:
         tracking = Tracking(min_scores, lines=lines, zones=zones, fps=fps, report_weak=not has_own_conf)
         baked_conf = None if self.spec.tail == "runtime" else self.spec.thresholds.conf
         min_scores = weak_scores(min_scores, baked_conf, self.model)
-        yield from tracking.follow(self._stream(inputs, min_scores, stride, keep_frames))
+        video = video._replace(start_filter=tracking.start_file)  # so that files are tracked while others are decoded
+        yield from tracking.follow(self._stream(inputs, min_scores, video))
 
     def warm_up(self, all_sizes: bool = False) -> None:
         """Make now the buffers and CUDA graphs that would otherwise slow the first full batches.
@@ -240,23 +251,24 @@ class Detector:
     def _detect_all(self, images: Sequence[Any], min_scores: np.ndarray) -> list[Detections]:
         items = (self._take_still(image, copy=False) for image in images)
         found = []
-        for index, result in enumerate(self._streamer(min_scores, "latest").from_list(items)):
+        for index, result in enumerate(self._streamer(min_scores, "latest", _VideoOptions()).from_list(items)):
             if isinstance(result, Failure):
                 raise Failure(result.source or f"image {index} of the list", result.error).exception()
             found.append(result)
         return found
 
-    def _stream(self, inputs: Any, min_scores: np.ndarray, stride: int, keep_frames: bool) -> Iterator[Result]:
+    def _stream(self, inputs: Any, min_scores: np.ndarray, video: _VideoOptions) -> Iterator[Result]:
+        keep_frames = video.keep_frames
         if _is_one_input(inputs):
             inputs = [inputs]
         if isinstance(inputs, list | tuple) or hasattr(inputs, "shape"):
-            streamer = self._streamer(min_scores, "all" if keep_frames else "latest", stride, keep_frames)
+            streamer = self._streamer(min_scores, "all" if keep_frames else "latest", video)
             return streamer.from_list(self._take(item, copy=False) for item in _expanded(inputs))
-        streamer = self._streamer(min_scores, "all" if keep_frames else "none", stride, keep_frames)
+        streamer = self._streamer(min_scores, "all" if keep_frames else "none", video)
         # A generator may refill one buffer for each image, long before the earlier ones have been used.
         return streamer.from_iterator(self._take(item, copy=True, whole=keep_frames) for item in _expanded(inputs))
 
-    def _streamer(self, min_scores: np.ndarray, keep: Keep, stride: int = 1, keep_frames: bool = False) -> Streamer:
+    def _streamer(self, min_scores: np.ndarray, keep: Keep, video: _VideoOptions) -> Streamer:
         bit_depth = self._options.bit_depth
 
         def submit(items: list[Any]) -> Future[Iterable[Result]]:
@@ -266,7 +278,7 @@ class Detector:
         return Streamer(
             queue=self._queue,
             submit=submit,
-            open_feeds=partial(self._open_feeds, stride=stride, keep_frames=keep_frames),
+            open_feeds=partial(self._open_feeds, video=video),
             batch=self.batch,
             group=self._open().group,
             depth=self._open().workers + 1,
@@ -309,11 +321,11 @@ class Detector:
             return item.name
         return Failure(public_name(item.name), "it is a video. Use `stream`, which yields a result for each frame")
 
-    def _open_feeds(self, names: Iterable[str], stride: int, keep_frames: bool) -> Iterator["Feed"]:
+    def _open_feeds(self, names: Iterable[str], video: _VideoOptions) -> Iterator["Feed"]:
         from pipeline.video.feed import open_feeds
 
         gpu = None if self._options.decoder == "cpu" else self._open().gpu
-        return open_feeds(names, stride=stride, keep_frames=keep_frames, gpu=gpu, bit_depth=self._options.bit_depth)
+        return open_feeds(names, gpu=gpu, bit_depth=self._options.bit_depth, **video._asdict())
 
 
 class _Work(NamedTuple):

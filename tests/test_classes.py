@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from pipeline.classes import COCO_NAMES, coco_category_ids, read_names
+from pipeline.classes import COCO_NAMES, ClassConf, coco_category_ids, no_such_class, parse_conf, read_names
 from pipeline.errors import PipelineError
 from tests.support import data
 
@@ -73,3 +73,41 @@ def test_every_way_to_number_cocos_classes_gives_its_own_ids(count, background):
 def test_other_models_keep_their_class_ids():
     assert coco_category_ids(["person", "helmet"]) == [0, 1]
     assert coco_category_ids(["person"]) == [1]  # a pose model, scored on COCO's keypoints
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (None, ClassConf()),
+        (0, ClassConf(0.0)),
+        ("0.3", ClassConf(0.3)),
+        ("person=0.5, traffic light = .2,0.3", ClassConf(0.3, (("person", 0.5), ("traffic light", 0.2)))),
+        ("a=b=1", ClassConf(None, (("a=b", 1.0),))),
+        ({None: 0.3, "person": 0.5}, ClassConf(0.3, (("person", 0.5),))),
+    ],
+)
+def test_conf_is_read_in_each_form_and_written_back(given, expected):
+    assert parse_conf(given) == expected
+    assert parse_conf(str(expected) or None) == expected
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ("0,3", "two values for all classes"),
+        ("car=0.1,car=0.2", "two values for 'car'"),
+        ("person:0.5", "is no number"),
+        ("", "is no number"),
+        ([0.1, 0.2], "is no number"),
+        ("car=50", "between 0 and 1"),
+        ({"car": float("nan")}, "between 0 and 1"),
+    ],
+)
+def test_a_conf_that_is_unclear_is_refused(given, message):
+    with pytest.raises(PipelineError, match=message):
+        parse_conf(given)
+
+
+def test_a_class_is_suggested_whatever_its_case():
+    assert "Did you mean 'PERSON'?" in str(no_such_class("persn", ("CAR", "PERSON")))
+    assert "such as CAR, PERSON" in str(no_such_class("zebra", ("CAR", "PERSON")))

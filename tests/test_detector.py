@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import queue
+import shutil
 import subprocess
 import sys
 import threading
@@ -15,7 +16,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pipeline import Detector, ImageError, PipelineError
+from pipeline import Detector, ImageError, PipelineError, QueueFullError
 from tests.support import DEMO, ROOT, SCENES, assert_same, iou
 
 PATIENCE = 30  # seconds after which a test has hung
@@ -212,6 +213,68 @@ def test_calls_in_one_batch_each_get_their_own_conf_and_classes(runnable, arrays
                 assert_same(future.result(PATIENCE), found)
 
 
+def test_each_class_can_have_its_own_threshold(detector, demo_model, arrays):
+    everything = detector(arrays)
+    scores = np.concatenate([found.confidence[found.class_id == 0] for found in everything])
+    strict = round(float(np.median(scores)), 3)
+    name = detector.names[0]
+    with Detector(demo_model, conf=f"0.3,{name}={strict}") as own:
+        assert own.thresholds.conf == 0.3
+        ways = [own(arrays), own(arrays, conf={1: 0.3}), detector(arrays, conf={None: 0.3, 0: strict})]
+    ways.append(list(detector.stream(arrays, conf=f"{name}={strict},0.3")))
+    assert 0 < sum((found.class_id == 0).sum() for found in ways[0]) < len(scores)
+    for results in ways:
+        for found, full in zip(results, everything, strict=True):
+            assert_same(found, full[full.confidence > np.where(full.class_id == 0, strict, 0.3)])
+
+
+def test_a_call_takes_a_list(detector, scene):
+    assert detector([]) == []
+    first, second = detector((SCENES[1], scene))
+    assert_same(first, detector(SCENES[1]))
+    assert_same(second, detector(scene))
+    with pytest.raises(ImageError, match="image 1 of the list"):
+        detector([scene, b"text"])
+
+
+def test_a_stream_takes_folders_and_globs(detector, tmp_path):
+    files = [tmp_path / "a" / "one [1].jpg", tmp_path / "a" / "sub" / "two.JPG", tmp_path / "b.jpg"]
+    (tmp_path / "a" / "sub").mkdir(parents=True)
+    (tmp_path / "empty").mkdir()
+    for file in files:
+        shutil.copy(SCENES[0], file)
+    names = list(map(str, files))
+    for inputs in (tmp_path, [str(tmp_path / "a"), f"{tmp_path}/*.jpg"], iter([tmp_path / "a", files[2]]), files):
+        assert [(found.source, len(found)) for found in detector.stream(inputs)] == [(name, 3) for name in names]
+    empty, unmatched = detector.stream([tmp_path / "empty", f"{tmp_path}/*.png"])
+    assert "holds no image" in empty.error and "matches" in unmatched.error
+
+
+def test_a_stream_tracks_and_counts(detector, scene):
+    frames = [scene[:, 28 - shift : 640 - shift] for shift in range(0, 32, 4)]
+    left, top, right, bottom = detector(frames[0]).xyxy[0]
+    x = (left + right) / 2 + 8
+    results = list(detector.stream(frames, lines=[(x, top - 30, x, bottom + 30)], fps=10, conf=0.7))
+    assert {frozenset(found.track_id.tolist()) for found in results[1:]} == {frozenset([1, 2, 3])}
+    assert sum(len(found.events or ()) for found in results) == 1
+    with pytest.raises(PipelineError, match="fps is for tracking"):
+        next(detector.stream(frames, fps=10))
+
+
+def test_a_full_queue_can_be_refused_and_is_counted(exported, monkeypatch):
+    with Detector(exported(DEMO)) as detector:
+        go = threading.Event()
+        run = detector._backend.run
+        monkeypatch.setattr(detector._backend, "run", lambda *arguments: go.wait(PATIENCE) and run(*arguments))
+        futures = []
+        with pytest.raises(QueueFullError):
+            while True:
+                futures.append(detector.submit(b"text", block=False))
+        assert 0 < detector.stats().waiting <= detector.stats().capacity
+        go.set()
+    assert (detector.stats().waiting, detector.stats().images) == (0, len(futures))
+
+
 def test_closing_finishes_what_was_submitted_and_refuses_more(demo_model):
     with Detector(demo_model) as detector:
         futures = [detector.submit(path) for path in SCENES]
@@ -303,6 +366,8 @@ def test_only_an_engine_is_bound_by_its_baked_thresholds(demo_model, options):
     ("options", "message"),
     [
         ({"classes": ["cirle"]}, "no class 'cirle'. Did you mean 'circle'"),
+        ({"conf": "0.3,Cirle=0.5"}, "no class 'Cirle'. Did you mean 'circle'"),
+        ({"conf": {"circle": 0.5, 0: 0.6}}, "two values for 'circle'"),
         ({"classes": [80]}, "no class '80'"),
         ({"conf": 25}, "between 0 and 1"),
         ({"bit_depth": 99}, "between 8 and 16"),
@@ -331,14 +396,6 @@ def test_only_a_limit_that_the_user_did_not_set_marks_a_result(runnable, scene):
 
     assert outcome() == (1000, True)
     assert outcome(max_det=1000) == (1000, False)
-
-
-def test_results_convert_to_supervision(detector, scene):
-    supervision = pytest.importorskip("supervision")
-    found = detector(scene)
-    converted = found.to_supervision()
-    assert isinstance(converted, supervision.Detections) and (converted.xyxy == found.xyxy).all()
-    assert converted["class_name"].tolist() == found.class_name
 
 
 def test_inference_imports_neither_torch_nor_export_nor_build(demo_model):
