@@ -44,7 +44,7 @@ def encode(edges: np.ndarray, counts: np.ndarray, areas: np.ndarray) -> list[str
 
 def decode(text: str, height: int, width: int) -> np.ndarray:
     """Decode one mask to bool [height,width]."""
-    return _paint(_runs(text), height, width)
+    return _paint(runs(text), height, width)
 
 
 def decode_box(text: str, height: int, width: int) -> tuple[np.ndarray, int, int]:
@@ -53,7 +53,7 @@ def decode_box(text: str, height: int, width: int) -> tuple[np.ndarray, int, int
     Returns:
         The rectangle as bool [rows,columns], and its left and top in the image. An empty mask gives [0,0] at 0, 0.
     """
-    run_ends = np.cumsum(_runs(text))
+    run_ends = np.cumsum(runs(text))
     ends = run_ends[1::2]  # of the foreground runs
     starts = run_ends[::2][: len(ends)]
     filled = ends > starts
@@ -77,20 +77,21 @@ def decode_box(text: str, height: int, width: int) -> tuple[np.ndarray, int, int
     return _paint(np.diff(edges, prepend=0, append=rows * columns), rows, columns), left, top
 
 
-def _runs(text: str) -> np.ndarray:
+def runs(text: str) -> np.ndarray:
+    """The lengths of a mask's runs, column after column: background first, then foreground, in turn."""
     groups = np.frombuffer(text.encode(), np.uint8).astype(np.int64) - _ASCII_OFFSET
     lasts = np.flatnonzero(groups < _MORE)
     lengths = np.diff(lasts, prepend=-1)
     starts = lasts - lengths + 1
     shifts = _BITS * (np.arange(len(groups)) - np.repeat(starts, lengths))
-    runs = np.add.reduceat((groups & _VALUE) << shifts, starts)
+    run_lengths = np.add.reduceat((groups & _VALUE) << shifts, starts)
     negative = groups[lasts] >= _SIGN
-    runs[negative] -= 1 << (_BITS * lengths[negative])
-    runs[1::2] = np.cumsum(runs[1::2])
-    runs[2::2] = np.cumsum(runs[2::2])
-    return runs
+    run_lengths[negative] -= 1 << (_BITS * lengths[negative])
+    run_lengths[1::2] = np.cumsum(run_lengths[1::2])
+    run_lengths[2::2] = np.cumsum(run_lengths[2::2])
+    return run_lengths
 
 
-def _paint(runs: np.ndarray, height: int, width: int) -> np.ndarray:
-    foreground = np.arange(len(runs)) % 2 == 1
-    return np.repeat(foreground, runs).reshape(width, height).T
+def _paint(run_lengths: np.ndarray, height: int, width: int) -> np.ndarray:
+    foreground = np.arange(len(run_lengths)) % 2 == 1
+    return np.repeat(foreground, run_lengths).reshape(width, height).T

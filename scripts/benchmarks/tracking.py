@@ -51,7 +51,7 @@ def microseconds(start: Callable[[], Callable[[Any], object]], frames: list[Any]
 
 def report(title: str, frames: list[Detections]) -> None:
     print(f"{title}, microseconds a frame")
-    min_scores = np.float32([[0.25]])
+    min_scores = np.full((1, 1), 0.25, np.float32)
     for name, tracking in (
         ("tracking", Tracking(min_scores)),
         ("with a line", Tracking(min_scores, lines=LINES)),

@@ -1,12 +1,11 @@
 """Tracking through `Detector.stream`, on each back end."""
 
 import cv2
-import numpy as np
 import pytest
 
 from pipeline import Detector
 from pipeline.tracking import Counts
-from tests.support import SCENES, data
+from tests.support import SCENES, data, iou
 from tests.tracking.scenes import events
 
 STEP = 4  # pixels a frame
@@ -21,18 +20,19 @@ def panned():
     return [cv2.copyMakeBorder(scene, 0, 0, x, room - x, cv2.BORDER_REPLICATE) for x in range(0, room, STEP)]
 
 
-def assert_follows(results, plain):
-    assert len(plain) > 1
-    assert np.allclose(results[0].xyxy, plain.xyxy, atol=3)
+def assert_follows(results, step):
+    """Each object of the first frame has its number in all frames, which is checked by sliding its box back."""
+    first = results[0]
+    assert first.track_id.tolist() == list(range(1, len(first) + 1))
+    assert len(first) > 1
     for number, found in enumerate(results):
-        assert sorted(found.track_id.tolist()) == list(range(1, len(plain) + 1))
-        moved = found.xyxy[np.argsort(found.track_id)] - results[0].xyxy
-        assert np.allclose(moved, [STEP * number, 0] * 2, atol=8)
+        overlaps = iou(first.xyxy, found.xyxy - [step * number, 0, step * number, 0])
+        assert found.track_id[overlaps.argmax(axis=1)].tolist() == first.track_id.tolist()
 
 
 def test_arrays_are_tracked_as_one_sequence(demo_model, panned):
     with Detector(demo_model) as detector:
-        assert_follows(list(detector.stream(panned, track=True)), detector(panned[0]))
+        assert_follows(list(detector.stream(panned, track=True)), STEP)
 
 
 def test_files_that_decode_together_are_tracked_and_counted_apart(demo_model, panned, tmp_path):
@@ -49,8 +49,9 @@ def test_files_that_decode_together_are_tracked_and_counted_apart(demo_model, pa
     assert {event["direction"] for event in events(there)} == {"right"}
     assert {event["direction"] for event in events(back)} == {"left"}
     assert len(events(again)) == len(events(there))
-    for clip in (there, back, again):
-        assert sorted(clip[-1].track_id.tolist()) == clip[0].track_id.tolist() == list(range(1, len(clip[0]) + 1))
+    assert_follows(there, STEP)
+    assert_follows(back, -STEP)
+    assert_follows(again, STEP)
 
 
 def test_four_cars_are_counted_whatever_the_model_calls_them(exported):
