@@ -253,7 +253,7 @@ def test_a_stream_takes_folders_and_globs(detector, tmp_path):
 def test_a_stream_tracks_and_counts(detector, scene):
     frames = [scene[:, 28 - shift : 640 - shift] for shift in range(0, 32, 4)]
     left, top, right, bottom = detector(frames[0]).xyxy[0]
-    x = (left + right) / 2 + 8
+    x = (left + right) / 2 + 20
     results = list(detector.stream(frames, lines=[(x, top - 30, x, bottom + 30)], fps=10, conf=0.7))
     assert {frozenset(found.track_id.tolist()) for found in results[1:]} == {frozenset([1, 2, 3])}
     assert sum(len(found.events or ()) for found in results) == 1
