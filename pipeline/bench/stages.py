@@ -20,7 +20,9 @@ from pipeline.detector import Detector
 from pipeline.errors import ImageError, PipelineError
 from pipeline.geometry import letterbox
 from pipeline.images import decode
-from pipeline.outputs.records import json_line, record
+from pipeline.outputs.folders import InputNames
+from pipeline.outputs.formats import FORMATS, Format, FormatContext
+from pipeline.spec import Spec
 from pipeline.video import public_name
 
 STAGES = ("read", "decode", "preprocess", "inference", "write")
@@ -83,14 +85,14 @@ def _usable_sample(paths: list[str], batch: int) -> list[str]:
 
 def _stage_ms_per_image(backend: Backend, sample: list[str], records: IO[bytes]) -> dict[str, float]:
     min_scores = min_scores_for(backend.thresholds.conf, wanted_classes(backend.spec.names, None))
+    json_lines = _json_lines(backend.spec)
     stopwatch = _Stopwatch()
     for start in range(0, len(sample), backend.batch):
         paths = sample[start : start + backend.batch]
         files = [decode.read(path) for path in paths]
         stopwatch.stage_ended("read")
         found = backend.run(files, min_scores, alone=True, stage_ended=stopwatch.stage_ended)
-        for index, path in enumerate(paths):
-            records.write(json_line(record(found.image(index, path))))
+        records.writelines(json_lines.encode_group([found.image(index, path) for index, path in enumerate(paths)]))
         stopwatch.stage_ended("write")
     return {stage: seconds * 1000 / len(sample) for stage, seconds in stopwatch.seconds.items()}
 
@@ -107,13 +109,18 @@ def _letterboxed(backend: Backend, paths: Sequence[str]) -> np.ndarray:
 def _end_to_end_rate(detector: Detector, paths: list[str], records: IO[bytes], seconds: float) -> float:
     """Images per second, over and over through `paths`. They go in as a list, as a detection job's do."""
     inputs = paths * math.ceil(_LEAST_STREAM / len(paths))
+    json_lines = _json_lines(detector.spec)
     count = 0
     start = time.perf_counter()
     while True:
-        for result in detector.stream(inputs):
-            records.write(json_line(record(result)))
-            count += 1
-            if count % detector.batch == 0:  # a batch's results all arrive together
-                elapsed = time.perf_counter() - start
-                if elapsed > seconds:
-                    return count / elapsed
+        results = detector.stream(inputs)
+        while batch := list(islice(results, detector.batch)):  # a batch's results all arrive together
+            records.writelines(json_lines.encode_group(batch))
+            count += len(batch)
+            elapsed = time.perf_counter() - start
+            if elapsed > seconds:
+                return count / elapsed
+
+
+def _json_lines(spec: Spec) -> Format:
+    return FORMATS["jsonl"](FormatContext(spec.names, spec.task, InputNames([], [])))
