@@ -24,6 +24,7 @@ COMMANDS = {
     "export": "turn a checkpoint or a foreign ONNX file into an end-to-end ONNX detector",
     "build": "build a TensorRT engine from an ONNX file",
     "detect": "find objects in images and video",
+    "serve": "answer HTTP requests: an image in, its objects out",
     "eval": "measure COCO mAP on a labelled dataset",
     "bench": "measure speed",
     "inspect": "describe a model, an engine or this machine",
