@@ -1,21 +1,21 @@
 """The TensorRT builder: an ONNX graph in, a plan out."""
 
 import logging
+import re
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import onnx
 
-from pipeline.build.precision import half_and_exact, is_quantized, to_half
-from pipeline.build.rewrites import for_fp16, for_many_candidates
+from pipeline.build.forms import Form, formed_graph
 from pipeline.build.timing_cache import TimingCache
-from pipeline.errors import PipelineError, option
+from pipeline.errors import OutOfMemoryError, PipelineError, option
 from pipeline.gpu import trt
 from pipeline.graph.shapes import Profile
 from pipeline.graph.tails import attach_tail
@@ -26,6 +26,11 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("pipeline")
 HEARTBEAT_SECONDS = 15
+_OUT_OF_MEMORY = re.compile(r"out ?of ?memory|insufficient (workspace|memory)|bad_alloc", re.IGNORECASE)
+
+
+class BuildError(PipelineError):
+    """TensorRT gave no engine, or a wrong one, for a graph in one form. Another form may do better."""
 
 
 class BuilderInterrupted(KeyboardInterrupt):
@@ -41,6 +46,7 @@ class Settings:
     workspace_mib: int | None = None  # TensorRT's default is all of the GPU's memory
     timing_cache: Path | None = None
     overwrite_cache: bool = False  # replace that file if it does not fit, even if it is not ours
+    form: Form = field(default_factory=Form)
 
 
 class ParsedNetwork(NamedTuple):
@@ -63,28 +69,21 @@ def prepare(model: onnx.ModelProto, spec: Spec | None, profile: Profile, setting
     """
     builder = trt.api().Builder(trt.logger())
     config = _configure(builder, profile, settings)
-    if spec and settings.precision == "fp16":
-        model = for_fp16(model)
-    if spec and settings.precision != "fp32":
-        model = for_many_candidates(model)
-
-    pins = None
+    formed = formed_graph(model, spec, settings.precision, settings.form)
     if settings.precision == "fp32":
         config.clear_flag(trt.api().BuilderFlag.TF32)
-    elif trt.strongly_typed():
-        model = to_half(model)
-    elif is_quantized(model):
+    if formed.allow_int8:
         trt.allow_int8(config)
-    else:
-        pins = half_and_exact(model)
 
+    model = formed.model
+    spec = settings.form.applied_to(spec)
     if spec:
         model = attach_tail(model, spec, for_engine=True)
-    parsed = _parse(builder, model)
+    parsed = _parse(builder, model, formed.weakly_typed)
     if spec:
         parsed.network.name = NETWORK_NAME  # after parsing, which names the network too
-    if pins:
-        trt.set_precision(parsed.network, config, pins.half if spec else set(), pins.exact)
+    if formed.pins:
+        trt.set_precision(parsed.network, config, formed.pins.half if spec else set(), formed.pins.exact)
     return Prepared(builder, parsed, config)
 
 
@@ -101,15 +100,23 @@ def build_plan(
             timings = TimingCache(config, cache_path, settings.overwrite_cache) if cache_path else None
             plan = builder.build_serialized_network(parsed.network, config)
             if plan is None:
-                raise PipelineError(
-                    f"TensorRT could not build the engine ({trt.complaint()}). If memory ran out, free some, or lower "
-                    f"{option('batch')} or {option('workspace')}."
-                )
+                raise _failure(trt.complaint(), settings)
+            trt.complaint()  # about tactics that it skipped, which would be given as the reason for a later failure
             if timings:
                 timings.save()
             return bytes(plan)
 
     return _with_heartbeat(work)
+
+
+def _failure(reason: str, settings: Settings) -> PipelineError:
+    """The error for a build that gave no plan."""
+    if not _OUT_OF_MEMORY.search(reason):
+        return BuildError(f"TensorRT could not build the engine ({reason}).")
+    fix = f"Free some, or lower {option('batch')}."
+    if settings.workspace_mib:
+        fix = f"Free some, lower {option('batch')}, or change {option('workspace')}."
+    return OutOfMemoryError(f"TensorRT ran out of memory ({reason}). {fix}")
 
 
 def _configure(builder: Any, profile: Profile, settings: Settings) -> Any:
@@ -126,8 +133,8 @@ def _configure(builder: Any, profile: Profile, settings: Settings) -> Any:
     return config
 
 
-def _parse(builder: Any, model: onnx.ModelProto) -> ParsedNetwork:
-    network = trt.new_network(builder)
+def _parse(builder: Any, model: onnx.ModelProto, weakly_typed: bool) -> ParsedNetwork:
+    network = trt.new_network(builder, weakly_typed)
     parser = trt.api().OnnxParser(network, trt.logger())
     if parser.parse(model.SerializeToString()):
         return ParsedNetwork(network, parser)
@@ -137,9 +144,9 @@ def _parse(builder: Any, model: onnx.ModelProto) -> ParsedNetwork:
     if 0 <= error.node() < len(model.graph.node):
         reason = f"{model.graph.node[error.node()].op_type}: {reason}"
     trt.complaint()  # the log only repeats it
-    raise PipelineError(
+    raise BuildError(
         f"TensorRT {trt.api().__version__} cannot read this graph ({reason}). If an operator comes from a plugin, "
-        f"load that with {option('plugin')}; else try a newer TensorRT, or run the ONNX file on the CPU."
+        f"load that with {option('plugin')}."
     )
 
 

@@ -1,29 +1,18 @@
 """Writing an engine file and its sidecar."""
 
-import hashlib
 import logging
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-import onnx
 
 from pipeline import spec as specs
-from pipeline.build import timing_cache
-from pipeline.build.builder import Settings, build_plan
-from pipeline.errors import PipelineError, option
+from pipeline.errors import PipelineError
 from pipeline.files import atomic, write_atomic
 from pipeline.gpu import trt
-from pipeline.graph.shapes import Profile
 from pipeline.graph.tails import PLUGIN
-from pipeline.models.files import EngineFile, read_sidecar
+from pipeline.models.files import ENGINE_SUFFIXES, EngineFile, read_sidecar
 from pipeline.ownership import check_replaceable, record_written
-from pipeline.spec import Origin, Sidecar, Spec, sidecar_path
-
-if TYPE_CHECKING:
-    from pipeline.gpu.cuda import Gpu
+from pipeline.spec import Sidecar, Spec, sidecar_path
 
 log = logging.getLogger("pipeline")
 
@@ -42,50 +31,43 @@ def check_engine_replaceable(engine: Path, *, overwrite: bool, inputs: Sequence[
     check_replaceable(sidecar_path(engine), overwrite=overwrite, inputs=inputs, is_ours=lambda _: _has_sidecar(engine))
 
 
-def write_engine(
-    model: onnx.ModelProto,
-    spec: Spec | None,
-    origin: Origin,
-    profile: Profile,
-    settings: Settings,
-    gpu: "Gpu",
-    engine: Path,
-) -> None:
-    """Build a graph and write the plan to `engine`, with its sidecar. `origin` is the graph's ONNX file."""
-    start = time.monotonic()
-    version = trt.api().__version__
-    if spec:
-        spec = usable_tail(spec)
-    if settings.timing_cache is None:
-        settings = replace(settings, timing_cache=timing_cache.default_path(gpu.name), overwrite_cache=True)
-    log.info(
-        "Building %s with TensorRT %s for %s at level %d. This takes minutes; %s is quickest.",
-        settings.precision.upper(),
-        version,
-        gpu.name,
-        settings.opt_level,
-        option("opt_level", 0),
-    )
-    plan = build_plan(model, spec, profile, settings, gpu)
-    sidecar = Sidecar(
-        spec=spec,
-        origin=origin,
-        precision=settings.precision,
-        batch=max((sizes.most[0] for sizes in profile.values()), default=1),
-        opt_level=settings.opt_level,
-        tensorrt=version,
-        gpu=gpu.name,
-        compute_capability=gpu.compute_capability,
-        size=len(plan),
-        sha256=hashlib.sha256(plan).hexdigest(),
-    )
+def write_engine(file: EngineFile) -> None:
+    """Write a plan and its sidecar."""
+    assert file.sidecar is not None
     # The plan is safely on disk before the sidecar changes, and takes its name right after.
-    with atomic(engine) as draft:
-        write_atomic(draft, plan)
-        write_atomic(sidecar_path(engine), specs.dumps(sidecar).encode())
-    record_written(engine)
-    record_written(sidecar_path(engine))
-    log.info("Wrote %s (%.1f MB) in %.0f s", engine, len(plan) / 1e6, time.monotonic() - start)
+    with atomic(file.path) as draft:
+        write_atomic(draft, file.plan)
+        write_atomic(sidecar_path(file.path), specs.dumps(file.sidecar).encode())
+    record_written(file.path)
+    record_written(sidecar_path(file.path))
+
+
+def compare_with_fp16(file: EngineFile) -> None:
+    """Warn if an INT8 engine is no faster than an FP16 engine beside it that was built alike from the same graph."""
+    int8 = file.sidecar
+    if not (int8 and int8.precision == "int8" and int8.verification and int8.verification.images_per_second):
+        return
+    for path in sorted(file.path.parent.iterdir()):
+        if path.suffix.lower() not in ENGINE_SUFFIXES or not _has_sidecar(path):
+            continue
+        fp16 = read_sidecar(path)
+        if not (fp16.verification and _is_fp16_twin(fp16, int8)):
+            continue
+        if int8.verification.images_per_second <= fp16.verification.images_per_second:
+            log.warning(
+                "warning: on this GPU, INT8 is no faster than %s (%s against %s images/s), which is more accurate",
+                path,
+                f"{int8.verification.images_per_second:,.0f}",
+                f"{fp16.verification.images_per_second:,.0f}",
+            )
+            return
+
+
+def _is_fp16_twin(other: Sidecar, int8: Sidecar) -> bool:
+    float_graph = int8.spec and int8.spec.quantized_from
+    if other.precision != "fp16" or not float_graph or other.origin.sha256 != float_graph.sha256:
+        return False
+    return all(getattr(other, name) == getattr(int8, name) for name in ("gpu", "tensorrt", "batch", "opt_level"))
 
 
 def _matches_its_sidecar(engine: Path) -> bool:
@@ -98,6 +80,6 @@ def _matches_its_sidecar(engine: Path) -> bool:
 def _has_sidecar(engine: Path) -> bool:
     try:
         read_sidecar(engine)
-    except PipelineError:
+    except (PipelineError, OSError):
         return False
     return True

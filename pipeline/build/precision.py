@@ -24,6 +24,9 @@ _LAYERS = {*CONVOLUTIONS, "Gemm", "MatMul"}
 _ACTIVATIONS = {*SIMPLE_ACTIVATIONS, "Clip"}
 _RESHAPING = {"Concat", "Flatten", "Identity", "Reshape", "Shape", "Split", "Squeeze", "Transpose", "Unsqueeze"}
 _SELECTING = {"ArgMax", "Gather", "GatherElements", "Min", "ReduceMax", "ScatterElements", "Slice", "TopK"}
+# What normalisation and attention are made of, whether an exporter writes them as one node or as many.
+_SUMMING = {"Einsum", "Pow", "ReduceL2", "ReduceMean", "ReduceSum", "Softmax", "Sqrt"}
+_NORMALIZING = {"GroupNormalization", "InstanceNormalization", "LayerNormalization", "LpNormalization"}
 _FP16_SCALES_OPSET = 19  # the first in which QuantizeLinear takes FP16
 
 
@@ -39,17 +42,24 @@ def is_quantized(model: onnx.ModelProto) -> bool:
     return any(node.op_type in QUANTIZING for node in model.graph.node)
 
 
-def half_and_exact(model: onnx.ModelProto) -> PinnedTensors:
+def half_and_exact(model: onnx.ModelProto, exact_attention: bool = False) -> PinnedTensors:
     """Choose the tensors to pin to FP16 and to FP32 in a weakly typed build.
 
     TensorRT 8 finds no kernel for layers of both kinds that it has fused. So after the last convolutions nothing is
     pinned to FP16, and neither is a convolution that FP32 arithmetic reads directly.
+
+    `exact_attention` ends the FP16 part at the first normalisation or attention.
     """
     graph = to_graph(model)
     network = _network_nodes(graph)
     half_nodes = _half_nodes(graph, network)
 
     exact: set[str] = set()
+    if exact_attention:
+        attention = _attention_nodes(graph, network)
+        starts = [node.outputs[0].name for node in graph.nodes if id(node) in attention]
+        exact = set(input_dependent_names(graph.nodes, starts))
+        half_nodes -= {id(node) for node in graph.nodes if node.outputs[0].name in exact}
     for node in graph.nodes:
         if id(node) in half_nodes or id(node) in network:
             continue
@@ -73,13 +83,19 @@ def half_and_exact(model: onnx.ModelProto) -> PinnedTensors:
     return PinnedTensors(half, exact)
 
 
-def to_half(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Give a graph FP16 types, for a strongly typed build. Its inputs and outputs stay FP32."""
+def to_half(model: onnx.ModelProto, exact_attention: bool = False) -> onnx.ModelProto:
+    """Give a graph FP16 types, for a strongly typed build.
+
+    Its inputs and outputs stay FP32, and with `exact_attention` so do normalisation and attention.
+    """
     if is_quantized(model) and standard_opset(model).version < _FP16_SCALES_OPSET:
         model = onnx.version_converter.convert_version(model, _FP16_SCALES_OPSET)
     graph = to_graph(model)
     ops = Ops(graph)
-    half_nodes = _half_nodes(graph, _network_nodes(graph))
+    network = _network_nodes(graph)
+    half_nodes = _half_nodes(graph, network)
+    if exact_attention:
+        half_nodes -= _attention_nodes(graph, network)
     casts = _Casts(ops, [node for node in graph.nodes if id(node) in half_nodes])
 
     for node in list(graph.nodes):
@@ -149,6 +165,34 @@ def _network_nodes(graph: Graph) -> set[int]:
         if node.op in _LAYERS or any(id(reader) in network for reader in readers):
             network.add(id(node))
     return network
+
+
+def _attention_nodes(graph: Graph, network: set[int]) -> set[int]:
+    """The ids of the network's normalisation and attention, whose sums and squares can overflow FP16.
+
+    Those are the nodes that form such values, and all that lie between two of them with no weighted layer on the way.
+    """
+    from_pixels = input_dependent_names(graph.nodes, [tensor.name for tensor in graph.inputs])
+    cores = set()
+    between = []
+    for node in graph.nodes:
+        if id(node) not in network:
+            continue
+        multiplies_activations = node.op == "MatMul" and all(tensor.name in from_pixels for tensor in node.inputs)
+        if node.op in _SUMMING | _NORMALIZING or multiplies_activations:
+            cores.add(id(node))
+        elif node.op not in {*_LAYERS, *QUANTIZING, "Shape"}:
+            between.append(node)
+
+    after = set(cores)
+    for node in between:
+        if any(id(producer(tensor)) in after for tensor in node.inputs):
+            after.add(id(node))
+    before = set(cores)
+    for node in reversed(between):
+        if any(id(reader) in before for tensor in node.outputs for reader in tensor.outputs):
+            before.add(id(node))
+    return after & before
 
 
 def _half_nodes(graph: Graph, network: set[int]) -> set[int]:

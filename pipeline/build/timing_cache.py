@@ -79,6 +79,9 @@ class TimingCache:
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     """Keep other builds from saving. The lock is on the folder, because each save replaces the file."""
+    if os.name == "nt":  # it cannot open a folder, and a lost save costs only time
+        yield
+        return
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         lock(descriptor)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,12 +11,16 @@ from typing import Any
 import onnx
 
 from pipeline.backends.tensorrt.engine import open_gpu
+from pipeline.build.attempts import EngineRecipe, build_verified
 from pipeline.build.builder import Settings
-from pipeline.build.engine_file import check_engine_replaceable, write_engine
-from pipeline.build.int8.options import Int8Options, Method, int8_options
+from pipeline.build.engine_file import check_engine_replaceable, compare_with_fp16, usable_tail, write_engine
+from pipeline.build.int8.options import Int8Options, Method, Progress, int8_options, usual_folder
 from pipeline.build.int8.quantizer import quantize
+from pipeline.build.pictures import some_pictures
 from pipeline.build.precision import is_quantized
+from pipeline.build.timing_cache import default_path
 from pipeline.build.triton import check_repository, write_repository
+from pipeline.build.verification.check import Baseline
 from pipeline.errors import PipelineError, command, option
 from pipeline.files import sha256
 from pipeline.gpu import trt
@@ -53,8 +58,12 @@ def build_engine(
     max_float: float | None = None,
     no_guard: bool = False,
     overwrite: bool = False,
+    progress: Progress | None = None,
 ) -> Path:
     """Build a TensorRT engine from an ONNX file. This takes minutes.
+
+    A detector's engine is compared with the ONNX graph before it is written. If it disagrees or does not build, safer
+    forms of the graph are tried.
 
     Args:
         model: the ONNX file.
@@ -71,20 +80,21 @@ def build_engine(
         triton: a Triton model repository to add the model to.
         shapes: for a graph that is no detector, "NAME:1x3x480x640" or "NAME:MIN:OPT:MAX" for each input.
         plugin: TensorRT plugin libraries to load first.
-        calib: the folder of calibration images. Default ./calib, else ./images.
+        calib: the calibration images: a folder, a data.yaml or a video. Default ./calib, else ./images.
         calib_method: how ranges are chosen. Default "mse".
         calib_images: the most images to calibrate on. Default 512.
         max_float: the share of the work that may stay in float for accuracy. Default 0.25.
         no_guard: build even if INT8 fails the comparison with float.
         overwrite: also replace files that this program did not write, or that have been changed since.
+        progress: called during calibration with the name of a stage, its steps done, and their total.
 
     Returns:
         The file to give to `Detector`. That is the engine. Without a GPU it is the calibrated graph with `int8`, and
         else `model` itself.
 
     Raises:
-        PipelineError: an option does not fit, a file is in the way, INT8 fails its guard, TensorRT cannot build the
-            graph, or `output` names an engine and there is no GPU.
+        PipelineError: an option does not fit, a file is in the way, INT8 fails its guard, no form of the graph gives
+            a right engine, or `output` names an engine and there is no GPU.
     """
     source = _Source.read(Path(model))
     precision = _precision(source, fp32=fp32, fp16=fp16, int8=int8)
@@ -92,6 +102,7 @@ def build_engine(
         source,
         precision,
         overwrite,
+        progress,
         calib=calib,
         calib_method=calib_method,
         calib_images=calib_images,
@@ -136,12 +147,23 @@ def build_engine(
         check_not_input(settings.timing_cache, inputs)  # only the builder can tell whether it is a timing cache
         if settings.opt_level == 0:
             log.warning("warning: %s keeps no timings, so %s is not used", option("opt_level", 0), timing_cache)
+    else:
+        settings = replace(settings, timing_cache=default_path(gpu.name), overwrite_cache=True)
     if repository:
         check_repository(target, source.spec, repository, overwrite=overwrite)
     trt.load_plugins(plugins)
 
     graph, spec = _graph_to_build(source, calibration)
-    write_engine(graph, spec, source.origin, profile, settings, gpu, target)
+    start = time.monotonic()
+    baseline = None
+    if spec:
+        spec = usable_tail(spec)
+        images = calibration.calib if calibration else usual_folder(source.path, spec)
+        baseline = _baseline(graph, spec, precision, images)
+    engine = build_verified(EngineRecipe(graph, spec, source.origin, profile, settings, gpu, target), baseline)
+    write_engine(engine)
+    log.info("Wrote %s (%.1f MB) in %.0f s", target, len(engine.plan) / 1e6, time.monotonic() - start)
+    compare_with_fp16(engine)
     if repository:
         write_repository(target, repository, overwrite=overwrite)
     return target
@@ -178,7 +200,9 @@ def _precision(source: _Source, *, fp32: bool, fp16: bool, int8: bool) -> Precis
     return "int8"
 
 
-def _calibration(source: _Source, precision: Precision, overwrite: bool, **given: Any) -> Int8Options | None:
+def _calibration(
+    source: _Source, precision: Precision, overwrite: bool, progress: Progress | None, **given: Any
+) -> Int8Options | None:
     """How to calibrate, or None if this build does not. `given` holds the INT8 options, with None for the unset."""
     if precision != "int8" or is_quantized(source.model):
         _refuse_given(f"needs {option('int8', True)} and a model that is not quantised yet", **given)
@@ -186,7 +210,7 @@ def _calibration(source: _Source, precision: Precision, overwrite: bool, **given
     if source.spec is None:
         adopt = command("export", source.path)
         raise PipelineError(f"calibration needs to know the preprocessing. First run: {adopt}")
-    return int8_options(source.path, source.spec, overwrite=overwrite, **given)
+    return int8_options(source.path, source.spec, overwrite=overwrite, progress=progress, **given)
 
 
 def _refuse_given(reason: str, **options: object) -> None:
@@ -252,6 +276,15 @@ def _write_calibrated_graph(
     if repository:
         write_repository(target, repository, overwrite=overwrite)
     return target
+
+
+def _baseline(graph: onnx.ModelProto, spec: Spec, precision: Precision, images: Path | None) -> Baseline | None:
+    """What the engine must find. None for a graph that only TensorRT can run, such as one with plugins."""
+    try:
+        return Baseline.of(graph, spec, precision, some_pictures(images, spec.canvas) if images else ())
+    except PipelineError as error:
+        log.warning("warning: the engine will not be checked: %s", error)
+        return None
 
 
 def _graph_to_build(source: _Source, calibration: Int8Options | None) -> tuple[onnx.ModelProto, Spec | None]:

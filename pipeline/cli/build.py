@@ -7,8 +7,16 @@ from pathlib import Path
 
 from pipeline.build.int8.options import METHODS, Int8Options
 from pipeline.cli.arguments import add_gpu_arguments, add_overwrite_argument, positive
+from pipeline.cli.bars import stage_bars
 
 log = logging.getLogger("pipeline")
+
+EXAMPLES = {
+    "an FP16 engine, checked against the ONNX file": "weights/best.onnx",
+    "a quick build, of a slower engine": "weights/best.onnx --opt-level 0",
+    "for one camera, where latency counts": "weights/best.onnx --batch 1",
+    "INT8, calibrated on the training images": "weights/best.onnx --int8 --calib data.yaml",
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +37,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_overwrite_argument(parser)
 
     add = parser.add_argument_group("INT8").add_argument
-    add("--calib", type=Path, metavar="DIR", help="calibration images (default: ./calib, else ./images)")
+    add(
+        "--calib",
+        type=Path,
+        metavar="SOURCE",
+        help="a folder of images, a data.yaml or a video (default: ./calib, else ./images)",
+    )
     add("--calib-method", choices=METHODS, help=f"how ranges are chosen (default: {Int8Options.calib_method})")
     add("--calib-images", type=int, metavar="N", help=f"use at most N of them (default: {Int8Options.calib_images})")
     add(
@@ -47,27 +60,29 @@ def run(args: argparse.Namespace) -> int:
     from pipeline.models.discover import model_for
 
     try:
-        build_engine(
-            model_for("build", args.model),
-            output=args.output,
-            fp32=args.fp32,
-            fp16=args.fp16,
-            int8=args.int8,
-            batch=args.batch,
-            opt_level=args.opt_level,
-            workspace=args.workspace,
-            timing_cache=args.timing_cache,
-            device=args.device,
-            triton=args.triton,
-            shapes=args.shapes,
-            plugin=args.plugin,
-            calib=args.calib,
-            calib_method=args.calib_method,
-            calib_images=args.calib_images,
-            max_float=args.max_float,
-            no_guard=args.no_guard,
-            overwrite=args.overwrite,
-        )
+        with stage_bars() as progress:
+            build_engine(
+                model_for("build", args.model),
+                output=args.output,
+                fp32=args.fp32,
+                fp16=args.fp16,
+                int8=args.int8,
+                batch=args.batch,
+                opt_level=args.opt_level,
+                workspace=args.workspace,
+                timing_cache=args.timing_cache,
+                device=args.device,
+                triton=args.triton,
+                shapes=args.shapes,
+                plugin=args.plugin,
+                calib=args.calib,
+                calib_method=args.calib_method,
+                calib_images=args.calib_images,
+                max_float=args.max_float,
+                no_guard=args.no_guard,
+                overwrite=args.overwrite,
+                progress=progress,
+            )
     except BuilderInterrupted:
         log.error("interrupted")
         os._exit(130)  # the builder is still running, and would crash a normal exit

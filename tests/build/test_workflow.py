@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from pipeline import PipelineError
-from pipeline.build import builder, engine_file, workflow
+from pipeline.build import attempts, builder, workflow
 from pipeline.build.workflow import build_engine
 from pipeline.cli import main
 from pipeline.files import sha256
@@ -37,6 +37,7 @@ def gpu(model, api, monkeypatch):
     card = SimpleNamespace(name="An Ada", compute_capability="8.9", current=nullcontext)
     monkeypatch.setattr(workflow, "gpu_count", lambda: 1)
     monkeypatch.setattr(workflow, "open_gpu", lambda ordinal: card)
+    monkeypatch.setattr(workflow, "_baseline", lambda *_: None)  # nothing can run these engines
 
 
 @pytest.fixture
@@ -48,7 +49,7 @@ def plans(gpu, monkeypatch):
         built.append(f"plan {len(built)}".encode())
         return built[-1]
 
-    monkeypatch.setattr(engine_file, "build_plan", build_plan)
+    monkeypatch.setattr(attempts, "build_plan", build_plan)
     return built
 
 

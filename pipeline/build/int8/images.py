@@ -4,31 +4,56 @@ import hashlib
 import logging
 import random
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import groupby, islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TypeVar
 
 import numpy as np
 import onnx
 
-from pipeline import sources
-from pipeline.build.int8.options import ADVISED_IMAGES, LEAST_IMAGES
+from pipeline.build.int8.options import ADVISED_IMAGES, LEAST_IMAGES, Progress
+from pipeline.build.pictures import list_media, spread_frames
 from pipeline.errors import ImageError, PipelineError, option
 from pipeline.geometry import letterbox
 from pipeline.graph.inference import open_session
 from pipeline.images import decode
-from pipeline.spec import INPUT, Spec
+from pipeline.spec import INPUT, Canvas, Spec
+from pipeline.text import counted
 
 log = logging.getLogger("pipeline")
 
 _FEW_IMAGES = 20  # fewer get a warning
 
+Step = TypeVar("Step")
 
-def choose(folder: Path, limit: int) -> dict[str, str]:
-    """Up to `limit` distinct, readable images: their paths by content hash, in the order of the hashes.
 
-    So names decide nothing in a folder that is taken whole, and no copy of a calibration image is held out.
+@contextmanager
+def image_files(source: Path, limit: int, canvas: Canvas) -> Iterator[list[str]]:
+    """The paths of a source's images, or else of up to `limit` frames of its videos, which last as long as the block.
+
+    Beside enough images, videos are passed over: hundreds of frames of one scene would outweigh the rest.
     """
-    paths = sources.images(folder)
+    media = list_media(source)
+    if not media.videos or len(media.images) >= ADVISED_IMAGES:
+        if media.videos:
+            log.info("%s has enough images, so its videos are left out", source)
+        yield media.images
+        return
+    log.info("Reading %s for frames to calibrate on", counted(len(media.videos), "video"))
+    with TemporaryDirectory(prefix="pipeline-frames-") as folder:
+        room = max(1, limit - len(media.images))
+        yield media.images + spread_frames(media.videos, room, canvas, Path(folder))
+
+
+def choose(files: Sequence[str], folder: Path, limit: int) -> dict[str, str]:
+    """Up to `limit` distinct, readable images among the `files` of a source: their paths by content hash.
+
+    They are in the order of the hashes. So names decide nothing in a folder that is taken whole, and no copy of a
+    calibration image is held out.
+    """
+    paths = list(files)
     random.Random(0).shuffle(paths)  # neighbours by name are often frames of one scene
     chosen: dict[str, str] = {}
     faults = []
@@ -59,6 +84,14 @@ def choose(folder: Path, limit: int) -> dict[str, str]:
             "warning: %d images give rough ranges and a rough check; %d are advised", len(chosen), ADVISED_IMAGES
         )
     return dict(sorted(chosen.items()))
+
+
+def reporting(steps: Sequence[Step], stage: str, progress: Progress) -> Iterator[Step]:
+    """Yield the steps, and tell `progress` of each when the next is asked for."""
+    for done, step in enumerate(steps):
+        progress(stage, done, len(steps))
+        yield step
+    progress(stage, len(steps), len(steps))
 
 
 def run(

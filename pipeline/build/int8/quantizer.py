@@ -23,13 +23,18 @@ def quantize(model: onnx.ModelProto, spec: Spec, options: Int8Options) -> onnx.M
 
     Raises a `PipelineError` if the images are too few or show no objects, or if the guard does not pass the result.
     """
+    with images.image_files(options.calib, options.calib_images, spec.canvas) as files:
+        return _quantize(model, spec, files, options)
+
+
+def _quantize(model: onnx.ModelProto, spec: Spec, files: Sequence[str], options: Int8Options) -> onnx.ModelProto:
     rewritten = for_int8(model)
     groups = find_groups(to_graph(rewritten))
     if not groups:
         raise PipelineError(
             f"the model has no FP32 convolutions that INT8 would speed up. Build it without {option('int8', True)}."
         )
-    paths_by_hash = images.choose(options.calib, options.calib_images)
+    paths_by_hash = images.choose(files, options.calib, options.calib_images)
     paths = list(paths_by_hash.values())
     inputs = calibration.fingerprint(rewritten, spec.canvas, groups, paths_by_hash.keys(), options)
     stored = calibration.load(options.calibration_file, inputs)
@@ -56,7 +61,7 @@ def _calibrate(
     inputs: str,
 ) -> Calibration:
     log.info("Calibrating on %d images from %s (%s ranges)", len(paths), options.calib, options.calib_method)
-    seen = statistics.collect(model, spec, groups, paths)
+    seen = statistics.collect(model, spec, groups, paths, options.progress)
     _require_objects(len(seen.with_objects), len(paths), options)
 
     graph = to_graph(model)
@@ -67,14 +72,17 @@ def _calibrate(
 
     probes = [paths[number] for number in seen.with_objects if number not in seen.held_out]
     work = sensitivity.shares_of_work(graph, groups, seen.areas)
-    settings = sensitivity.worth_quantising(model, spec, groups, settings, work, probes, options.max_float)
+    settings = sensitivity.worth_quantising(
+        model, spec, groups, settings, work, probes, options.max_float, options.progress
+    )
     return Calibration(inputs, tuple(settings), tuple(seen.held_out), len(seen.with_objects))
 
 
 def _guard(
     original: onnx.ModelProto, quantized: onnx.ModelProto, spec: Spec, held_out: Sequence[str], options: Int8Options
 ) -> None:
-    agreement = guard.compare(spec, images.run(original, spec, held_out), images.run(quantized, spec, held_out))
+    in_float = images.run(original, spec, images.reporting(held_out, "Comparing with float", options.progress))
+    agreement = guard.compare(spec, in_float, images.run(quantized, spec, held_out))
     log.info("INT8 on %d held-out image(s): %s", agreement.images, agreement)
     faults = agreement.faults()
     if not faults:

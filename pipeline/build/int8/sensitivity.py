@@ -9,6 +9,7 @@ import onnx
 from pipeline.build.int8 import images, qdq
 from pipeline.build.int8.groups import ScaleGroup
 from pipeline.build.int8.guard import Candidates, detail_errors, iou, take
+from pipeline.build.int8.options import Progress, no_progress
 from pipeline.build.int8.qdq import Setting
 from pipeline.graph.onnxfile import CANDIDATE_COUNT
 from pipeline.graph.ops import Graph
@@ -48,6 +49,7 @@ def worth_quantising(
     work: np.ndarray,
     paths: Sequence[str],
     budget: float,
+    progress: Progress = no_progress,
 ) -> list[Setting]:
     """`settings` without those that hurt most. `work` is each group's share, of which `budget` may stay in float."""
     if not (budget and paths):
@@ -60,7 +62,8 @@ def worth_quantising(
 
     stretches = _cut_into_stretches(work)
     log.info("Measuring what INT8 costs in each of %d stretches of the network", len(stretches))
-    errors = np.array([probe.error([settings[index] for index in stretch]) for stretch in stretches])
+    reported = images.reporting(stretches, "Choosing layers", progress)
+    errors = np.array([probe.error([settings[index] for index in stretch]) for stretch in reported])
     costs = np.array([work[stretch].sum() for stretch in stretches])
     for stretch, error, cost in zip(stretches, errors, costs, strict=True):
         log.debug("from %s: error %.5f, %.1f%% of the work", groups[stretch[0]].name, error, 100 * cost)

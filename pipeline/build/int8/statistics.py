@@ -11,6 +11,7 @@ import onnx
 from pipeline.build.int8 import images
 from pipeline.build.int8.groups import ScaleGroup
 from pipeline.build.int8.guard import CONF
+from pipeline.build.int8.options import Progress, no_progress
 from pipeline.build.int8.ranges import BINS, histogram
 from pipeline.spec import SCORES, Spec
 
@@ -30,7 +31,13 @@ class Statistics:
     with_objects: list[int] = field(default_factory=list)
 
 
-def collect(model: onnx.ModelProto, spec: Spec, groups: Sequence[ScaleGroup], paths: Sequence[str]) -> Statistics:
+def collect(
+    model: onnx.ModelProto,
+    spec: Spec,
+    groups: Sequence[ScaleGroup],
+    paths: Sequence[str],
+    progress: Progress = no_progress,
+) -> Statistics:
     """Run the float model on the images. One in five, up to about `MOST_HELD_OUT`, is left for the guard."""
     found = Statistics({group.name: np.zeros(BINS, np.int64) for group in groups})
     generator = np.random.default_rng(0)
@@ -38,7 +45,8 @@ def collect(model: onnx.ModelProto, spec: Spec, groups: Sequence[ScaleGroup], pa
     computed = {name for group in groups for name in group.computed}
     hold_out_every = max(5, math.ceil(len(paths) / MOST_HELD_OUT))
 
-    for number, tensors in enumerate(images.run(model, spec, paths, sorted(computed.union(convolution_inputs)))):
+    reported = images.reporting(paths, "Calibrating", progress)
+    for number, tensors in enumerate(images.run(model, spec, reported, sorted(computed.union(convolution_inputs)))):
         # Images with and without objects are counted apart, so that the guard gets its share of rare ones.
         if tensors[SCORES].max() > CONF:
             earlier_of_its_kind = len(found.with_objects)

@@ -104,8 +104,8 @@ def test_corrected_biases_remove_most_of_the_mean_error(exported):
 
 
 @pytest.mark.gpu
-def test_the_int8_engine_finds_what_the_original_finds(exported, built):
-    engine, wanted = built(exported("yolov8n.pt"), "--int8", "--calib", data("coco-calib")), reference("yolov8n")
+def test_the_int8_engine_finds_what_the_original_finds(exported, tuned):
+    engine, wanted = tuned(exported("yolov8n.pt"), "--int8", "--calib", data("coco-calib")), reference("yolov8n")
     with Detector(engine) as detector:
         results = list(detector.stream(photos()))
     assert share_found(results, wanted, 0.7) >= 0.85

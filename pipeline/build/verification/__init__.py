@@ -1,0 +1,1 @@
+"""Checking an engine against its ONNX graph before it is written. `check` is the way in."""
