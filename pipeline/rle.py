@@ -26,10 +26,10 @@ def encode(edges: np.ndarray, counts: np.ndarray, areas: np.ndarray) -> list[str
     last_edges = np.cumsum(counts)
     run_ends = np.insert(edges.astype(np.int64), last_edges, areas)
     first_runs = last_edges - counts + np.arange(len(counts))
-    runs = np.diff(run_ends, prepend=0)
-    runs[first_runs] = run_ends[first_runs]
-    place_in_mask = np.arange(len(runs)) - np.repeat(first_runs, counts + 1)
-    numbers = np.where(place_in_mask > 2, runs - np.roll(runs, 2), runs)
+    run_lengths = np.diff(run_ends, prepend=0)
+    run_lengths[first_runs] = run_ends[first_runs]
+    place_in_mask = np.arange(len(run_lengths)) - np.repeat(first_runs, counts + 1)
+    numbers = np.where(place_in_mask > 2, run_lengths - np.roll(run_lengths, 2), run_lengths)
 
     magnitudes = np.where(numbers < 0, ~numbers, numbers)
     lengths = np.searchsorted(_LIMITS, magnitudes, side="right") + 1
