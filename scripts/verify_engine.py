@@ -10,7 +10,6 @@ import sys
 import time
 from pathlib import Path
 
-from pipeline.backends.tensorrt.engine import open_gpu
 from pipeline.build.int8.options import int8_options
 from pipeline.build.int8.quantizer import quantize
 from pipeline.build.pictures import some_pictures
@@ -18,6 +17,7 @@ from pipeline.build.precision import is_quantized
 from pipeline.build.verification.check import Baseline, check_engine, measure_speed
 from pipeline.build.verification.samples import too_few_objects
 from pipeline.errors import PipelineError
+from pipeline.gpu.opening import open_gpu
 from pipeline.graph import onnxfile
 from pipeline.models.files import EngineFile, read_sidecar
 

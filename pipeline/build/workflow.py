@@ -10,7 +10,6 @@ from typing import Any
 
 import onnx
 
-from pipeline.backends.tensorrt.engine import open_gpu
 from pipeline.build.attempts import EngineRecipe, build_verified
 from pipeline.build.builder import Settings
 from pipeline.build.engine_file import check_engine_replaceable, compare_with_fp16, usable_tail, write_engine
@@ -25,6 +24,7 @@ from pipeline.errors import PipelineError, command, option
 from pipeline.files import sha256
 from pipeline.gpu import trt
 from pipeline.gpu.device import gpu_count
+from pipeline.gpu.opening import open_gpu
 from pipeline.graph import onnxfile
 from pipeline.graph.shapes import parse_shapes, profile_for
 from pipeline.graph.tails import attach_tail

@@ -168,7 +168,7 @@ def test_without_a_baked_threshold_a_model_that_sees_nothing_is_checked_all_the_
 
 @pytest.fixture
 def gpu():
-    from pipeline.backends.tensorrt.engine import open_gpu
+    from pipeline.gpu.opening import open_gpu
 
     return open_gpu(0)
 

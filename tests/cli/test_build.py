@@ -108,7 +108,7 @@ def test_inspect_names_the_extra_that_is_missing(monkeypatch, capsys):
 
 
 def test_a_gpu_without_tensorrt_gets_the_install_command(exported, tmp_path, monkeypatch, capsys):
-    for module in ("build.workflow", "backends.tensorrt.engine"):
+    for module in ("build.workflow", "gpu.opening"):
         monkeypatch.setattr(f"pipeline.{module}.gpu_count", lambda: 1)
     monkeypatch.setattr("pipeline.gpu.device.gpu_count", lambda: 0)  # the pretended GPU has no driver to wake
     monkeypatch.setitem(sys.modules, "tensorrt", None)
