@@ -52,7 +52,7 @@ class Backend(Protocol):
     name: str
     spec: Spec
     thresholds: Thresholds  # the model's, with the options applied
-    batch: int  # images that the model takes at once
+    batch: int  # images that make a full batch: those that the model takes at once, unless they are cut into tiles
     group: int  # images worth giving to one `run`, if so many are waiting; at least `batch`
     workers: int  # calls to `run` that keep the hardware busy when they are made side by side
 

@@ -33,9 +33,14 @@ def load_image(item: Any, canvas: Canvas, bit_depth: int | None) -> HostImage:
     pixels = load_pixels(item, bit_depth)
     height, width = pixels.shape[:2]
     placement = place(canvas, width, height, pixel_aspect)
-    if placement.width * placement.height < width * height:
-        pixels = resize(pixels, placement)
-    return HostImage(pixels, placement)
+    return HostImage(shrunk(pixels, placement), placement)
+
+
+def shrunk(pixels: np.ndarray, placement: Placement) -> np.ndarray:
+    """An image at its own size or at its size on the canvas, whichever is smaller."""
+    if placement.width * placement.height < placement.source_width * placement.source_height:
+        return resize(pixels, placement)
+    return pixels
 
 
 def copy_image(item: Any, canvas: Canvas, bit_depth: int | None, shrink: bool) -> HostImage | np.ndarray:

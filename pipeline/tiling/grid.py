@@ -38,6 +38,17 @@ class Grid(NamedTuple):
 
     views: np.ndarray  # INT32 [V,4]: x1, y1, x2, y2 in the upright picture
     placements: list[Placement]  # of each view on its canvas
+    tile_size: tuple[int, int]  # width and height
+    lefts: np.ndarray  # of the columns of tiles
+    tops: np.ndarray  # of the rows
+
+    def fit_into_a_tile(self, boxes: np.ndarray) -> np.ndarray:
+        """For each of the `boxes` [N,4], whether one tile holds all of it that is in the picture."""
+        boxes = np.minimum(np.maximum(boxes, 0), self.views[0, [2, 3, 2, 3]])
+        nearest_left = self.lefts[self.lefts.searchsorted(boxes[:, 0], side="right") - 1]
+        nearest_top = self.tops[self.tops.searchsorted(boxes[:, 1], side="right") - 1]
+        width, height = self.tile_size
+        return (boxes[:, 2] <= nearest_left + width) & (boxes[:, 3] <= nearest_top + height)
 
 
 class Tiling(NamedTuple):
@@ -71,12 +82,11 @@ def lay_grid(tiling: Tiling, width: int, height: int, pixel_aspect: float = 1.0)
     tile_height = min(height, _even((canvas.height - canvas.margin) * scale))
     whole = np.array([[0, 0, width, height]], np.int32)
     tile_placement = place(canvas, tile_width, tile_height, pixel_aspect)
-    if (tile_width, tile_height) == (width, height):
-        return Grid(whole, [tile_placement])
-
     lefts = _starts(width, tile_width, tiling.overlap)
     tops = _starts(height, tile_height, tiling.overlap)
     count = len(lefts) * len(tops)
+    if count == 1:
+        return Grid(whole, [tile_placement], (width, height), lefts, tops)
     if count > MAX_TILES:
         raise ImageError(
             f"its {width}x{height} pixels make {count:,} tiles, over the limit of {MAX_TILES:,}. "
@@ -87,7 +97,7 @@ def lay_grid(tiling: Tiling, width: int, height: int, pixel_aspect: float = 1.0)
     # On the tiles' canvas, the whole picture needs no launch of its own.
     tiles_canvas = replace(canvas, smaller=((tile_placement.canvas_height, tile_placement.canvas_width),))
     placements = [place(tiles_canvas, width, height, pixel_aspect)] + [tile_placement] * count
-    return Grid(np.vstack([whole, tiles], dtype=np.int32), placements)
+    return Grid(np.vstack([whole, tiles], dtype=np.int32), placements, (tile_width, tile_height), lefts, tops)
 
 
 def _longer_side(canvas: Canvas) -> int:

@@ -1,6 +1,8 @@
 """The ONNX Runtime back end. It runs a graph up to its candidates and does the tail's work in NumPy."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +19,7 @@ from pipeline.backends.masks import trace_on_cpu
 from pipeline.backends.nms import Candidates, select_batch
 from pipeline.backends.onnxruntime.cropping import MIN_SCORE, crop_branches
 from pipeline.backends.request import apply_options, users_max_det
+from pipeline.backends.tiled import TiledRun, Tiler
 from pipeline.concurrency import cores
 from pipeline.errors import ImageError, PipelineError, command
 from pipeline.geometry import to_planes
@@ -48,7 +51,11 @@ class OnnxBackend:
         self.group = self.batch
         self.workers = min(cores(), 16)  # an image for each core is faster than all cores on each image
         self._bit_depth = options.bit_depth
-        self._tiling = Tiling.from_options(spec.canvas, options.tile, options.tile_overlap)
+        self._tile_threads = ThreadPoolExecutor(self.workers, "pipeline-tile")  # they start when they are needed
+        self._tiler = None
+        tiling = Tiling.from_options(spec.canvas, options.tile, options.tile_overlap)
+        if tiling:
+            self._tiler = Tiler(tiling, self.batch, self.thresholds.agnostic, options.bit_depth, self._tile_threads)
         self._users_max_det = users_max_det(spec, options)
         self._candidate_count = _FIRST_CANDIDATES
         self._model = crop_branches(onnxfile.detach_tail(model, spec))
@@ -60,6 +67,8 @@ class OnnxBackend:
         self, items: list[Any], min_scores: np.ndarray, alone: bool, stage_ended: StageEnded | None = None
     ) -> BatchResult:
         stage_ended = stage_ended or (lambda stage: None)
+        if self._tiler:
+            return self._run_tiles(self._tiler, TiledRun(items, min_scores, [], {}), alone, stage_ended)
         images = []
         errors = {}
         for index, item in enumerate(items):
@@ -80,13 +89,27 @@ class OnnxBackend:
         raise ImageError("the array is on a GPU, but an ONNX file runs on the CPU. Use an engine, or a NumPy array.")
 
     def copy_image(self, image: Any) -> Any:
-        return copy_image(image, self.spec.canvas, self._bit_depth, shrink=self._tiling is None)
+        return copy_image(image, self.spec.canvas, self._bit_depth, shrink=self._tiler is None)
 
     def warm_up(self, all_sizes: bool = False) -> None:
         self._session(alone=False)
 
     def close(self) -> None:
+        self._tile_threads.shutdown()
         self._sessions.clear()
+
+    def _run_tiles(self, tiler: Tiler, run: TiledRun, alone: bool, stage_ended: StageEnded) -> BatchResult:
+        """The tiles of all calls share one thread for each core, so that even a single picture keeps them busy."""
+
+        def infer(launch: Launch, min_scores: np.ndarray, is_only_launch: bool) -> BatchResult:
+            return self._infer(self._letterbox(launch), launch, min_scores, alone and is_only_launch)
+
+        with closing(tiler.load(run, range(len(run.items)))) as groups:
+            for pictures in groups:
+                stage_ended("decode")
+                tiler.detect(run, pictures, infer, side_by_side=True)
+                stage_ended("inference")
+        return BatchResult.merge(run.parts, run.errors)
 
     def _letterbox(self, launch: Launch) -> np.ndarray:
         pad = self.spec.canvas.pad
