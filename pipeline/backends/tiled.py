@@ -1,10 +1,10 @@
 """What both back ends do to run pictures in tiles: load them whole, cut them, and merge what the model finds."""
 
-import os
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
 from itertools import count
+from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -79,11 +79,14 @@ class Tiler:
             item = run.items[index]
             pixel_aspect = item.pixel_aspect if isinstance(item, Frame) else 1.0
             try:
-                grid = grids[index] = lay_grid(self._tiling, *_upright_size(pixels), pixel_aspect)
+                grid = lay_grid(self._tiling, *_upright_size(pixels), pixel_aspect)
             except ImageError as error:
                 run.errors[index] = str(error)
                 continue
+            grids[index] = grid
             views += zip(count(len(views)), cut(pixels, grid.views), grid.placements)
+        if not views:
+            return
 
         min_scores = run.min_scores
         if len(min_scores) > 1:
@@ -119,17 +122,18 @@ class Tiler:
             yield group, total
 
     def _decoded_size(self, item: Any) -> int:
-        """The bytes of an item's pixels, or 0 if it has none. Decoding will then say what is wrong with it."""
+        """The bytes of an item's pixels, or 0 if it cannot be used. Decoding will then say why."""
         if isinstance(item, Frame):
             item = item.pixels
         with suppress(ImageError), decode.damage_reported():
             if isinstance(item, str):
                 # The file is read again later: an uncompressed one must not wait in memory for its turn.
-                with self._memory.hold(os.path.getsize(item)):
+                with self._memory.hold(Path(item).stat().st_size):
                     return self._decoded_size(decode.read(item))
             header = identify(item) if isinstance(item, bytes) else item
             height, width = header.shape[:2] if hasattr(header, "shape") else (header.height, header.width)
-            return 3 * width * height
+            if width * height <= MAX_PIXELS:
+                return 3 * width * height
         return 0
 
     def _decode(self, run: TiledRun, group: list[int]) -> list[tuple[int, np.ndarray]]:
