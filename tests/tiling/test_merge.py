@@ -107,7 +107,7 @@ def test_neighbours_that_the_whole_picture_shows_as_one_stay_apart():
     grid = grid_of(0.05, 490, 256)
     boxes = np.array([[100, 50, 230, 150], [260, 50, 390, 150.0]])
     seen = sightings(grid, boxes, np.random.default_rng(0))
-    seen[0] = [{"xyxy": [100, 50, 390, 150], "confidence": 0.99}]
+    seen[0] = [{"xyxy": [100, 50, 390, 150], "confidence": 0.3}]
     pair_up(merged(grid, seen), boxes, 0.999)
 
 
@@ -118,6 +118,14 @@ def test_the_whole_picture_gives_large_objects_that_the_tiles_miss_or_see_in_par
     pair_up(merged(grid, seen[:2] + [[]] * (len(seen) - 2)), boxes, 0.999)
 
 
+def test_a_large_object_keeps_the_box_of_the_view_that_is_surest():
+    grid = grid_of(0.2, 450, 256)
+    in_whole = {"xyxy": [20, 20, 140, 140], "confidence": 0.8}
+    for confidence, expected in ((0.7, [20, 20, 140, 140]), (0.9, [30, 30, 130, 130])):
+        in_tile = {"xyxy": [30, 30, 130, 130], "confidence": confidence}
+        assert merged(grid, [[in_whole], [in_tile], []]).xyxy.tolist() == [expected]
+
+
 def test_what_a_tile_with_a_better_view_does_not_see_is_left_out():
     grid = grid_of(0.2, 450, 256)  # the second tile starts at 194
     blur = {"xyxy": [20, 20, 40, 40]}
@@ -126,6 +134,13 @@ def test_what_a_tile_with_a_better_view_does_not_see_is_left_out():
     long_piece = {"xyxy": [100, 200, 256, 240]}
     found = merged(grid, [[blur], [sliver, long_piece], [its_object]])
     pair_up(found, np.array([[240, 100, 284, 140], long_piece["xyxy"]]), 0.999)
+
+
+def test_an_object_that_the_whole_picture_takes_for_another_class_comes_out_once():
+    grid = grid_of(0.2, 450, 256)
+    in_whole = {"xyxy": [20, 20, 100, 100], "confidence": 0.6, "class_id": 1}
+    assert merged(grid, [[in_whole], [{"xyxy": [22, 22, 98, 98]}], []]).class_id.tolist() == [0]
+    assert merged(grid, [[in_whole], [{"xyxy": [22, 22, 60, 60]}], []]).class_id.tolist() == [0, 1]
 
 
 def test_classes_stay_apart_unless_agnostic():
