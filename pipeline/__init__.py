@@ -9,8 +9,10 @@ from pipeline.errors import ImageError, InternalError, OutOfMemoryError, Pipelin
 if TYPE_CHECKING:
     from pipeline.build.workflow import build_engine
     from pipeline.detector import Detector
+    from pipeline.evaluation import EvalOptions, evaluate_models
     from pipeline.export.convert import export_model
     from pipeline.export.foreign import ForeignOptions
+    from pipeline.job import JobOptions, run_job
     from pipeline.results import Detections, Failure
 
 __version__ = "0.1.0"
@@ -18,15 +20,19 @@ __version__ = "0.1.0"
 __all__ = [
     "Detections",
     "Detector",
+    "EvalOptions",
     "Failure",
     "ForeignOptions",
     "ImageError",
     "InternalError",
+    "JobOptions",
     "OutOfMemoryError",
     "PipelineError",
     "QueueFullError",
     "build_engine",
+    "evaluate_models",
     "export_model",
+    "run_job",
 ]
 
 # Recent ONNX Runtime reports usage to its makers unless this is set before it is imported.
@@ -44,6 +50,10 @@ _HOMES = {
     "ForeignOptions": "export.foreign",
     "build_engine": "build.workflow",
     "export_model": "export.convert",
+    "EvalOptions": "evaluation",
+    "evaluate_models": "evaluation",
+    "JobOptions": "job",
+    "run_job": "job",
 }
 
 
@@ -51,3 +61,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
     return getattr(import_module(f"pipeline.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

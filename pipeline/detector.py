@@ -1,7 +1,6 @@
 """The public `Detector`: it takes inputs in, and hands them to a back end through the batching queue."""
 
 import os
-import re
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
@@ -30,8 +29,6 @@ from pipeline.viewing.provenance import Keep, Provenance, provenance_of, result_
 if TYPE_CHECKING:
     from pipeline.video.feed import Feed
     from pipeline.video.recorded import StartFilter
-
-_WILDCARD = re.compile(r"[*?[]")
 
 
 class _VideoOptions(NamedTuple):
@@ -368,7 +365,8 @@ def _expanded(inputs: Iterable[Any]) -> Iterator[Any]:
                 yield item
                 continue
             item = os.fsdecode(item)
-        if item.lower().endswith(sources.IMAGE_SUFFIXES) and not _WILDCARD.search(item):
+        has_wildcard = "*" in item or "?" in item or "[" in item  # quicker than a regular expression
+        if not has_wildcard and item.lower().endswith(sources.IMAGE_SUFFIXES):
             yield item
         else:
             yield from sources.find([item]).inputs or [Failure(item, "it holds no image or video. Name another folder")]

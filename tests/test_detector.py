@@ -405,3 +405,10 @@ def test_inference_imports_neither_torch_nor_export_nor_build(demo_model):
     assert "pipeline.backends.finish" in loaded
     assert not loaded & {"torch", "pipeline.export", "pipeline.build"}
     assert "onnx_graphsurgeon" not in loaded or demo_model.suffix == ".onnx"  # the CPU back end crops its graph
+
+
+def test_every_public_name_can_be_imported():
+    import pipeline
+
+    assert [getattr(pipeline, name).__name__ for name in pipeline.__all__] == pipeline.__all__
+    assert set(pipeline.__all__) <= set(dir(pipeline))

@@ -12,6 +12,12 @@ from pipeline.export.options import Nms
 
 log = logging.getLogger("pipeline")
 
+EXAMPLES = {
+    "a checkpoint, to best.onnx beside it": "best.pt",
+    "for wide video, with thresholds that can change on each run": "best.pt --imgsz 384x640 --nms runtime",
+    "another tool's ONNX file": "yolox_nano.onnx --names coco",
+}
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument

@@ -6,7 +6,6 @@ A program may collect results by the million, so they keep only so many bytes of
 import threading
 import weakref
 from collections import deque
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -49,7 +48,7 @@ class Original:
 
     def let_go(self) -> None:
         """From now on, the image lasts only as long as the program itself holds it."""
-        with suppress(TypeError):  # bytes have no weak references
+        if hasattr(self._image, "__weakref__") or isinstance(self._image, np.ndarray):  # bytes allow none
             self._weak_image = weakref.ref(self._image)
         self._image = None
 
