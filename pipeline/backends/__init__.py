@@ -5,6 +5,7 @@ from pathlib import Path
 from pipeline.backends.base import Backend, BackendOptions
 from pipeline.errors import PipelineError, command
 from pipeline.gpu.device import wake
+from pipeline.gpu.opening import open_gpu
 from pipeline.models.devices import parse_device
 from pipeline.models.files import EngineFile, is_engine, read_sidecar
 from pipeline.spec import Spec, sidecar_path
@@ -19,8 +20,6 @@ def open_backend(model: Path, options: BackendOptions) -> Backend:
         return OnnxBackend(model, options)
 
     wake(ordinal)
-    from pipeline.backends.tensorrt.engine import open_gpu
-
     file = EngineFile.read(model)
     gpu = open_gpu(ordinal)  # says what is missing, before the import below needs it
     from pipeline.backends.tensorrt.backend import TensorRTBackend
@@ -36,8 +35,6 @@ def choose_gpu(model: Path, device: str | int) -> int | None:
             raise PipelineError(f"{model} is an engine, which needs a GPU. On the CPU, use its ONNX file.")
         return 0 if device == "auto" else int(device)
     if isinstance(device, int):
-        from pipeline.backends.tensorrt.engine import open_gpu
-
         open_gpu(device)  # a missing GPU or TensorRT is the first thing to mend
         raise PipelineError(f"an ONNX file runs on the CPU. For a GPU, first run: {command('build', model)}")
     return None

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 from pipeline.errors import InternalError, OutOfMemoryError, PipelineError, command, option
 from pipeline.files import lock, sha256
 from pipeline.gpu import trt
-from pipeline.gpu.device import check_driver, gpu_count, wake
+from pipeline.gpu.device import gpu_count, wake
+from pipeline.gpu.opening import open_gpu
 from pipeline.models import store
 from pipeline.models.devices import Device, parse_device
 from pipeline.models.files import WEIGHTS, is_checkpoint, is_engine
@@ -95,29 +96,18 @@ def _gpu_to_build_for(device: Device) -> "Gpu | None":
     if device == "cpu":
         return None
     if isinstance(device, int):
-        return _open_gpu(device)
+        wake(device)
+        return open_gpu(device)
     if not gpu_count():
         return None
+    wake(0)
     try:
-        return _open_gpu(0)
+        return open_gpu(0)
     except OutOfMemoryError:
         raise
     except PipelineError as error:
         log.warning("warning: running on the CPU, since the GPU cannot be used: %s", error)
         return None
-
-
-def _open_gpu(ordinal: int) -> "Gpu":
-    check_driver()
-    if not gpu_count():
-        raise PipelineError(f"there is no NVIDIA GPU here, or no driver for it. Use {option('device', 'cpu')}.")
-    wake(ordinal)
-    trt.api()
-    from pipeline.gpu.cuda import Gpu
-
-    gpu = Gpu(ordinal)
-    trt.check_gpu(gpu.name, gpu.compute_capability)
-    return gpu
 
 
 def _exported(source: _Source) -> Path:

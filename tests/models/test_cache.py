@@ -49,7 +49,8 @@ def commands(empty_cache, monkeypatch):
 def gpu(monkeypatch):
     gpu = SimpleNamespace(ordinal=0, name="T4", compute_capability="7.5", __version__="10.3")
     monkeypatch.setattr(cache, "gpu_count", lambda: 1)
-    monkeypatch.setattr(cache, "_open_gpu", lambda ordinal: gpu)
+    monkeypatch.setattr(cache, "wake", lambda ordinal: None)
+    monkeypatch.setattr(cache, "open_gpu", lambda ordinal: gpu)
     monkeypatch.setattr(cache.trt, "api", lambda: gpu)
     return gpu
 
@@ -151,7 +152,7 @@ def test_a_gpu_that_cannot_be_used_is_passed_over_unless_it_is_named(commands, g
     def refuse(ordinal):
         raise PipelineError("cannot import tensorrt")
 
-    monkeypatch.setattr(cache, "_open_gpu", refuse)
+    monkeypatch.setattr(cache, "open_gpu", refuse)
     assert runnable_model(checkpoint).suffix == ".onnx"
     assert "on the CPU" in caplog.text and "cannot import tensorrt" in caplog.text
     with pytest.raises(PipelineError, match="cannot import tensorrt"):

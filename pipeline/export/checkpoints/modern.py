@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from pipeline.errors import require
+from pipeline.environment import providers
+from pipeline.errors import PipelineError, require
 from pipeline.export.checkpoints.traceable import Traceable, corners, head_inputs
 from pipeline.export.heads.base import Head
 from pipeline.export.heads.distances import DistanceHead
@@ -60,11 +61,37 @@ def _classes() -> dict[str, type[nn.Module]]:
 def layer_class(pickled: str) -> type[nn.Module] | None:
     """The installed class for a name in a checkpoint. Layers have moved between modules, but kept their names."""
     home, _, name = pickled.removeprefix("ultralytics.nn.").rpartition(".")
-    return _classes().get(name) if home in ("modules", *_HOMES) else None
+    if home not in ("modules", *_HOMES):
+        return None
+    if name not in _classes() and name in _LAYERS.split():
+        _need_ultralytics_8_4(f"the layer {name}")
+    return _classes().get(name)
+
+
+def _need_ultralytics_8_4(what: str) -> None:
+    """Refuse `what` if the installed Ultralytics is older. Installing this package leaves a user's own in place."""
+    version = require("ultralytics", "export").__version__
+    if [int(part) for part in version.split(".")[:2]] >= [8, 4]:
+        return
+    packages = providers("ultralytics")
+    name = packages[0].name if packages else "ultralytics"
+    raise PipelineError(
+        f"{what} needs Ultralytics 8.4 or later, and this is {version}. Run: pip install --upgrade --no-deps {name}"
+    )
+
+
+def _check_version(model: Any) -> None:
+    """Earlier versions load these models without complaint, and ignore some of their layers' settings."""
+    if getattr(model.model[-1], "reg_max", None) == 1:
+        _need_ultralytics_8_4("YOLO26")
+    for layer in model.modules():
+        if type(layer).__name__ == "SPPF" and (getattr(layer, "add", False) or getattr(layer, "n", 3) != 3):
+            _need_ultralytics_8_4("this model's SPPF layer")
 
 
 def traceable(model: Any, nms_free: bool) -> Traceable:
     """The adapter for a model. `nms_free` asks for the one-to-one head, if the model has a choice."""
+    _check_version(model)
     if type(model.model[-1]).__name__ == "RTDETRDecoder":
         return Detr(model)
     return Yolo(model, nms_free)
@@ -153,10 +180,12 @@ class Yolo(Traceable):
         return OneToOneHead(head, class_maps, self.classes) if self.end_to_end else head
 
     def reference(self, images: torch.Tensor) -> list[torch.Tensor]:
-        rows = self.original(images)[0]
+        rows, raw = self.original(images)
         protos = []
-        if self.kind.startswith("Segment"):
+        if isinstance(rows, tuple):
             rows, *protos = rows
+        elif self.kind.startswith("Segment"):  # before Ultralytics 8.4
+            protos = [raw[-1]]
         if self.end_to_end:
             boxes = corners(rows) if self.kind.startswith("OBB") else rows[..., :4]
             scores = _score_table(rows, self.classes)

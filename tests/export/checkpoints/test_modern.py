@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from pipeline import Detector
+from pipeline import Detector, PipelineError
 from pipeline.cli import main
+from pipeline.export.checkpoints import modern
+from pipeline.export.checkpoints.load import load
 from pipeline.graph import onnxfile
 from tests import seeded
 from tests.support import assert_matches, corner_gap, data, iou, photos, reference, share_found
@@ -233,3 +235,18 @@ def test_rotated_boxes_on_an_engine(exported, built, checkpoint_of):
     ]
     assert np.mean(hits) > 0.85
     assert sum(map(len, results)) == pytest.approx(len(hits), rel=0.15)
+
+
+def test_an_old_ultralytics_refuses_what_it_would_get_wrong(checkpoint_of, monkeypatch):
+    yolo26 = load(checkpoint_of("yolo26n")).model
+    yolo11 = load(checkpoint_of("yolo11n")).model
+    monkeypatch.setattr("ultralytics.__version__", "8.3.100")
+    assert modern.traceable(yolo11, nms_free=False).family == "YOLO11"
+    with pytest.raises(PipelineError, match=r"YOLO26 needs Ultralytics 8.4 .* 8\.3\.100.* pip install"):
+        modern.traceable(yolo26, nms_free=False)
+    yolo11.model[9].add = True
+    with pytest.raises(PipelineError, match="SPPF layer needs Ultralytics"):
+        modern.traceable(yolo11, nms_free=False)
+    monkeypatch.delitem(modern._classes(), "Segment26")
+    with pytest.raises(PipelineError, match="Segment26 needs Ultralytics"):
+        modern.layer_class("ultralytics.nn.modules.head.Segment26")
