@@ -107,8 +107,9 @@ def _onnx_rows(path: Path) -> Rows:
 
 
 def _engine_rows(path: Path) -> Rows:
-    from pipeline.backends.tensorrt.engine import Engine, open_gpu
+    from pipeline.backends.tensorrt.engine import Engine
     from pipeline.backends.tensorrt.foreign import describe_engine
+    from pipeline.gpu.opening import open_gpu
     from pipeline.models.files import EngineFile
 
     file = EngineFile.read(path)
@@ -198,8 +199,8 @@ def _describe_packages(module: str, packages: list[Package]) -> str:
 
 
 def _describe_gpu(ordinal: int) -> str:
-    from pipeline.backends.tensorrt.engine import open_gpu
     from pipeline.gpu import trt
+    from pipeline.gpu.opening import open_gpu
 
     try:
         gpu = open_gpu(ordinal)
