@@ -19,6 +19,6 @@ def __getattr__(name: str) -> Any:
     """Import on first use, so that the options can be read at once, and without the extra."""
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    for library in ("starlette", "prometheus_client", "python_multipart", "uvicorn"):
+    for library in ("starlette", "prometheus_client", "python_multipart", "uvicorn", "httptools"):
         require(library, "serve")
     return getattr(import_module(_HOMES[name]), name)

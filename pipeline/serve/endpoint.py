@@ -45,6 +45,9 @@ class DetectEndpoint:
         self._bodies.check_announced_size(headers)
         query = self._parse_query(scope["query_string"])
         self._check_room()
+        stats = self._detector.stats()
+        if stats.waiting >= stats.capacity:
+            raise try_later(_QUEUE_IS_FULL)
         try:
             body = await self._bodies.read(receive)
         except ClientDisconnect:

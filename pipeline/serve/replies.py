@@ -1,10 +1,10 @@
 """Answers in JSON, written straight to ASGI."""
 
-import anyio
 from starlette.types import Receive, Scope, Send
 
 from pipeline.outputs.records import json_line, record
 from pipeline.results import Failure
+from pipeline.serve.deadline import Deadline
 
 Headers = dict[bytes, bytes]  # a request's, by their names in lower case
 Header = tuple[bytes, bytes]
@@ -47,7 +47,7 @@ async def refuse_unread(refusal: Refusal, scope: Scope, headers: Headers, receiv
         await send_json(send, refusal.status, refusal.body(), *refusal.headers)
         return
     await send_json(send, refusal.status, refusal.body(), *refusal.headers, (b"connection", b"close"), more=True)
-    with anyio.move_on_after(_LINGER_SECONDS):
+    with Deadline(_LINGER_SECONDS):
         while (await receive()).get("more_body"):
             pass
     await send({"type": "http.response.body"})

@@ -17,6 +17,7 @@ from pipeline.errors import PipelineError, option
 from pipeline.serve.app import App
 from pipeline.serve.guard import ANY_HOST, Guard, is_loopback, read_key
 from pipeline.serve.options import HOST, KEY_VARIABLE, PORT, Limits
+from pipeline.serve.protocol import LeanProtocol
 from pipeline.serve.tuning import tune_process
 
 log = logging.getLogger("pipeline")
@@ -79,6 +80,7 @@ class WebServer(uvicorn.Server):
         config = uvicorn.Config(
             app,
             interface="asgi3",
+            http=LeanProtocol,
             lifespan="off",
             ws="none",
             log_config=None,

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import anyio
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import FormParser, parse_options_header
 from starlette.concurrency import run_in_threadpool
@@ -13,6 +12,7 @@ from pipeline.errors import ImageError
 from pipeline.images import jpeg
 from pipeline.images.decode import damage_reported
 from pipeline.images.formats import identify
+from pipeline.serve.deadline import Deadline
 from pipeline.serve.options import Limits
 from pipeline.serve.replies import Headers, Refusal, try_later
 
@@ -49,7 +49,7 @@ class BodyReader:
         chunks = []
         size = 0
         try:
-            with anyio.move_on_after(self._limits.upload_seconds):
+            with Deadline(self._limits.upload_seconds):
                 while True:
                     message = await receive()
                     if message["type"] == "http.disconnect":

@@ -1,6 +1,6 @@
 import pytest
 
-for library in ("starlette", "uvicorn", "prometheus_client", "python_multipart", "httpx"):
+for library in ("starlette", "uvicorn", "httptools", "prometheus_client", "python_multipart", "httpx"):
     pytest.importorskip(library)
 
 from pipeline import Detector  # noqa: E402

@@ -1,0 +1,58 @@
+"""uvicorn's HTTP protocol, made cheaper for large requests with small answers.
+
+As it comes, it copies each body twice, stops and restarts reading for any over 64 KiB, and makes one system call for an
+answer's headers and another for its body. That is more work than a detector's own for each image.
+"""
+
+import asyncio
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+_UNREAD_BYTES = 512 << 10  # of a body, beyond which reading waits for the application
+
+
+class LeanProtocol(HttpToolsProtocol):
+    def connection_made(self, transport: Any) -> None:  # type: ignore[override]
+        super().connection_made(_JoiningTransport(transport, self.loop))  # type: ignore[arg-type]
+
+    def on_body(self, body: bytes) -> None:
+        request: Any = self.cycle
+        if request.response_complete:
+            return
+        if not request.body:
+            request.body = body  # as bytes, it reaches the application without a copy
+        elif isinstance(request.body, bytes):
+            request.body = bytearray().join([request.body, body])  # which can grow in place from here on
+        else:
+            request.body += body
+        if len(request.body) > _UNREAD_BYTES:
+            self.flow.pause_reading()
+        request.message_event.set()
+
+
+class _JoiningTransport:
+    """A transport that sends all that is written in one turn of the event loop as one piece."""
+
+    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
+        self._transport = transport
+        self._loop = loop
+        self._pieces: list[bytes] = []
+        self.is_closing = transport.is_closing  # asked often, so it does not go through `__getattr__`
+
+    def write(self, data: bytes) -> None:
+        if not self._pieces:
+            self._loop.call_soon(self._flush)
+        self._pieces.append(data)
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def _flush(self) -> None:
+        if self._pieces and not self._transport.is_closing():
+            self._transport.write(b"".join(self._pieces))
+        self._pieces.clear()
