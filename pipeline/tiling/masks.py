@@ -16,7 +16,7 @@ def join_masks(pieces: Sequence[str], views: np.ndarray, owners: np.ndarray, wid
         views: [pieces,4]: where each piece's view lies, as x1, y1, x2, y2.
         owners: [pieces]: each piece's object. They count from 0, and none is left out.
     """
-    run_ends = [np.cumsum(rle._runs(text)) for text in pieces]
+    run_ends = [np.cumsum(rle.runs(text)) for text in pieces]
     starts = np.concatenate([ends[:-1:2] for ends in run_ends])  # of the foreground
     stops = np.concatenate([ends[1::2] for ends in run_ends])
     piece = np.arange(len(pieces)).repeat([len(ends) // 2 for ends in run_ends])
