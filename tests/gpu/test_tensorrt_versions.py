@@ -13,6 +13,7 @@ from pipeline.environment import driver_cuda
 from pipeline.errors import PipelineError
 from pipeline.gpu import trt
 from pipeline.gpu.device import compute_capability
+from pipeline.gpu.opening import open_gpu
 from pipeline.models.files import EngineFile
 from tests.support import ROOT
 
@@ -148,5 +149,5 @@ def test_the_debug_log_holds_tensorrts(use_tensorrt, caplog):
 def test_the_bare_driver_agrees_with_nvidias_bindings():
     from pipeline.gpu.cuda import call, driver
 
-    assert compute_capability(0) == engines.open_gpu(0).compute_capability
+    assert compute_capability(0) == open_gpu(0).compute_capability
     assert driver_cuda() == call(driver.cuDriverGetVersion) // 1000
