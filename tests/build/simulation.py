@@ -11,6 +11,11 @@ from pipeline.graph import onnxfile
 from pipeline.graph.ops import Ops, gs, to_graph, to_model
 
 
+def candidates(path):
+    model, spec = onnxfile.load(path)
+    return onnxfile.detach_tail(model, spec), spec
+
+
 def rounded_to_half(model):
     """The FP32 graph with FP16 weights, and each tensor of the FP16 part rounded. `to_half` says which those are.
 

@@ -22,6 +22,7 @@ from pipeline.graph.ops import to_graph
 from pipeline.graph.shapes import profile_for
 from pipeline.graph.tails import attach_tail
 from pipeline.spec import BOXES, INPUT, NETWORK_NAME
+from tests.build.simulation import candidates
 from tests.support import DEMO, FLOAT_RECIPES, OTHER_FAMILIES, SCENES, assert_same
 
 RECIPES = [[DEMO], [DEMO, "--aspect"], *FLOAT_RECIPES, *OTHER_FAMILIES]
@@ -29,11 +30,6 @@ RECIPES = [[DEMO], [DEMO, "--aspect"], *FLOAT_RECIPES, *OTHER_FAMILIES]
 
 def recipe_id(recipe):
     return " ".join(getattr(word, "name", word) for word in recipe)
-
-
-def candidates(path):
-    model, spec = onnxfile.load(path)
-    return onnxfile.detach_tail(model, spec), spec
 
 
 def build(api, model, spec, precision):

@@ -16,12 +16,12 @@ from pipeline.build.precision import half_and_exact, to_half
 from pipeline.build.rewrites import for_fp16
 from pipeline.build.verification import samples
 from pipeline.build.verification.check import Baseline, check_backend, check_engine, measure_speed
-from pipeline.graph import onnxfile
 from pipeline.graph.ops import Ops, to_graph, to_model
 from pipeline.graph.shapes import profile_for
 from pipeline.models.files import EngineFile
 from pipeline.spec import EXTRAS, PROTOS, SCORES
 from tests.build import simulation
+from tests.build.simulation import candidates
 from tests.support import DEMO, SCENES
 
 FAULTS = {
@@ -54,11 +54,6 @@ def judge(tmp_path):
         return check_backend(engine, baseline)
 
     return verdict
-
-
-def candidates(path):
-    model, spec = onnxfile.load(path)
-    return onnxfile.detach_tail(model, spec), spec
 
 
 def with_output_changed(model, name, change):
