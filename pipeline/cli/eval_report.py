@@ -1,19 +1,17 @@
 """What `eval` prints: tables for people, JSON for programs, and warnings."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.progress import track
-from rich.table import Table
-
+from pipeline.cli import eval_tables
+from pipeline.cli.bars import stage_bars
 from pipeline.errors import command
 from pipeline.evaluation import Evaluation
 from pipeline.evaluation.limits import PUBLISHED_CONF, rebuilt_engine
-from pipeline.evaluation.score import Score
+from pipeline.evaluation.operating import OperatingPoint
+from pipeline.evaluation.score import ClassScore, Score
 from pipeline.models.files import is_engine
 from pipeline.results import Result
 from pipeline.text import counted, printable
@@ -22,37 +20,22 @@ log = logging.getLogger("pipeline")
 
 FORMAT = 1
 _FAILURES_SHOWN = 10
-# The fields of a `Score`, and their headings.
-_FIGURES = {
-    "map50_95": "mAP50-95",
-    "map50": "mAP50",
-    "map75": "mAP75",
-    "small": "small",
-    "medium": "medium",
-    "large": "large",
-}
 
 
-class _Row(NamedTuple):
-    """One kind of figure of one model."""
-
-    title: str
-    kind: str
-    evaluation: Evaluation
-    score: Score
-
-
-def show_progress(results: Iterable[Result], total: int) -> Iterable[Result]:
-    """Pass results on, with a progress bar if stderr is a terminal."""
-    console = Console(stderr=True)
-    return track(results, "images", total=total, console=console, transient=True, disable=not console.is_terminal)
+def show_progress(results: Iterable[Result], total: int) -> Iterator[Result]:
+    """Pass results on, with a progress bar if somebody is watching."""
+    with stage_bars() as show:
+        for done, result in enumerate(results, 1):
+            if done % (total // 500 + 1) == 0 or done == total:
+                show("images", done, total)
+            yield result
 
 
 @dataclass(frozen=True)
 class Report:
     """The evaluations of one command."""
 
-    evaluations: Sequence[Evaluation]
+    evaluations: list[Evaluation]
     dataset_flags: Sequence[str]  # that score the same labels again
 
     def as_json(self) -> dict[str, Any]:
@@ -61,26 +44,31 @@ class Report:
         return {"format": FORMAT, **models[0], "models": models}
 
     def print_tables(self) -> None:
-        """Print the figures by class, the figures by model, and a note on those that are not comparable."""
-        rows = []
-        for evaluation in self.evaluations:
-            title = printable(str(evaluation.model))
-            if not evaluation.comparable:
-                title += " *"
-            rows += [_Row(title, kind, evaluation, score) for kind, score in evaluation.scores.items()]
-
-        # Names are never read as markup, and a narrow terminal wraps lines rather than losing digits.
-        console = Console(markup=False, emoji=False, highlight=False, width=10_000)
-        console.print(_class_table(rows), _summary_table(rows))
+        """Print the tables, and a note on the figures that do not compare with published ones."""
+        eval_tables.print_tables(self.evaluations)
         for evaluation in self.evaluations:
             if not evaluation.comparable:
-                console.print("*", self._caveat(evaluation))
+                eval_tables.print_wrapped(f"* {_caveat(evaluation)}")
+                for line in self._commands(evaluation):
+                    print(f"  {printable(line)}")
 
     def warn_of_thresholds(self) -> None:
         """Log the note that `print_tables` prints."""
         for evaluation in self.evaluations:
             if not evaluation.comparable:
-                log.warning("warning: %s", self._caveat(evaluation))
+                lines = [_caveat(evaluation), *self._commands(evaluation)]
+                log.warning("warning: %s", "\n  ".join(map(printable, lines)))
+
+    def check_min_map(self, least: float) -> bool:
+        """Log each mAP50-95 that is below `least`. Returns whether there is none."""
+        passed = True
+        for evaluation in self.evaluations:
+            for kind, score in evaluation.scores.items():
+                if score.map50_95 is not None and score.map50_95 < least:
+                    passed = False
+                    message = "failed: %s has an mAP50-95 of %.6f (%s), which is below --min-map %g"
+                    log.error(message, printable(str(evaluation.model)), score.map50_95, kind, least)
+        return passed
 
     def warn_of_losses(self) -> None:
         """Log the images that were left out, and those that a limit cut short."""
@@ -90,17 +78,23 @@ class Report:
                 log.warning("%s", printable(f"{failure.source}: {failure.error}"))
             if failures:
                 total = len(failures) + len(evaluation.predictions)
-                log.warning("%d of %s failed and are left out", len(failures), counted(total, "image"))
+                log.warning(
+                    "%d of %s could not be used, and are left out of the figures",
+                    len(failures),
+                    counted(total, "image"),
+                )
             if evaluation.truncated:
                 log.warning("%s", printable(_truncation_warning(evaluation)))
 
     def _model_fields(self, evaluation: Evaluation) -> dict[str, Any]:
         by_kind = {str(kind): _score_fields(score) for kind, score in evaluation.scores.items()}
         boxes = by_kind.pop("boxes")
+        best_conf = evaluation.best_conf
         return {
             "model": str(evaluation.model),
             **boxes,
             **by_kind,
+            "best_conf_by_class": str(best_conf) if best_conf else None,
             **asdict(evaluation.thresholds),
             "comparable": evaluation.comparable,
             "commands": self._commands(evaluation),
@@ -117,72 +111,48 @@ class Report:
         again = command("eval", "--model", rebuilt_engine(evaluation.model), *self.dataset_flags)
         return [*evaluation.commands, again]
 
-    def _caveat(self, evaluation: Evaluation) -> str:
-        """Why a figure is not comparable with published ones, and how to get one that is."""
-        thresholds = evaluation.thresholds
-        cause = (
-            f"{evaluation.model} was measured at conf {thresholds.conf:g} with at most {thresholds.max_det} "
-            f"detections, which lowers mAP: comparable figures need {PUBLISHED_CONF} and "
-            f"{evaluation.comparable_max_det}."
+
+def _caveat(evaluation: Evaluation) -> str:
+    """Why a figure does not compare with published ones, and how to get one that does."""
+    cause = (
+        f"{evaluation.model} was measured at conf {evaluation.highest_conf:g} with at most "
+        f"{evaluation.thresholds.max_det} detections, which lowers mAP. Published figures use conf {PUBLISHED_CONF} "
+        f"and {evaluation.comparable_max_det}."
+    )
+    if evaluation.commands:
+        return (
+            f"{cause} This engine's thresholds were fixed when it was exported. To compare with published figures, "
+            "make another one (add any other options that you used):"
         )
-        if evaluation.commands:
-            fix = (
-                "The engine has them baked in. For the comparable figure (add any other options that you made it with):"
-            )
-            lines = [cause, fix, *(f"  {line}" for line in self._commands(evaluation))]
-        else:
-            fix = "For the comparable figure, leave out --conf and --max-det, and use a model that allows those."
-            lines = [f"{cause} {fix}"]
-        return "\n".join(map(printable, lines))
+    return f"{cause} To compare with them, leave out --conf and --max-det, and score the checkpoint or its ONNX file."
 
 
 def _truncation_warning(evaluation: Evaluation) -> str:
     cause = (
-        f"warning: the figures of {evaluation.model} are too low: its limit on detections left "
-        f"{counted(len(evaluation.truncated), 'image')}, such as {evaluation.truncated[0]}, with fewer than the "
-        "objects that are labelled."
+        f"warning: the figures of {evaluation.model} are too low: in {counted(len(evaluation.truncated), 'image')}, "
+        f"such as {evaluation.truncated[0]}, more objects are labelled than the model can report."
     )
     if evaluation.commands:
-        return f"{cause} Score its ONNX file, or build the engine for the comparable figure."
+        return f"{cause} Score its ONNX file, or build an engine with a higher --max-det."
     if is_engine(evaluation.model):
-        return f"{cause} Score its ONNX file, or cut such images into smaller ones."
-    return f"{cause} Cut such images into smaller ones."
+        return f"{cause} Score its ONNX file, or add --tile."
+    return f"{cause} Add --tile, or use smaller tiles."
 
 
 def _score_fields(score: Score) -> dict[str, Any]:
-    fields = {name: getattr(score, name) for name in _FIGURES}
+    fields = {name: getattr(score, name) for name in eval_tables.FIGURES}
+    fields.update(_threshold_fields(score))
     fields["max_per_class"] = score.max_per_class
     fields["classes"] = [
-        {"name": one.name, "labels": one.labels, "map50_95": one.map50_95, "map50": one.map50} for one in score.classes
+        {"name": one.name, "labels": one.labels, "map50_95": one.map50_95, "map50": one.map50, **_threshold_fields(one)}
+        for one in score.classes
     ]
     return fields
 
 
-def _class_table(rows: Sequence[_Row]) -> Table:
-    table = _table(["class"], ["labels", *(f"{row.title}\n{row.kind}" for row in rows)])
-    table.title = "mAP50-95 (mAP50) by class"
-    for cells in zip(*(row.score.classes for row in rows), strict=True):
-        figures = [f"{_figure(cell.map50_95)} ({_figure(cell.map50)})" for cell in cells]
-        table.add_row(printable(cells[0].name), str(cells[0].labels), *figures)
-    return table
-
-
-def _summary_table(rows: Sequence[_Row]) -> Table:
-    table = _table(["model", ""], ["images", "conf", *_FIGURES.values()])
-    for row in rows:
-        images = str(len(row.evaluation.predictions))
-        conf = f"{row.evaluation.thresholds.conf:g}"
-        figures = [_figure(getattr(row.score, name)) for name in _FIGURES]
-        table.add_row(row.title, row.kind, images, conf, *figures)
-    return table
-
-
-def _table(left_aligned: Sequence[str], right_aligned: Sequence[str]) -> Table:
-    table = Table(*left_aligned, box=box.SIMPLE_HEAD, title_justify="left", pad_edge=False, collapse_padding=True)
-    for heading in right_aligned:
-        table.add_column(heading, justify="right")
-    return table
-
-
-def _figure(value: float | None) -> str:
-    return "-" if value is None else f"{value:.4f}"
+def _threshold_fields(score: Score | ClassScore) -> dict[str, float | None]:
+    """The figures at the threshold that `detect` would use, and at the best one."""
+    nothing = dict.fromkeys(OperatingPoint._fields)
+    in_use = score.in_use._asdict() if score.in_use else dict(nothing)
+    best = score.best._asdict() if score.best else nothing
+    return {"detect_conf": in_use.pop("conf"), **in_use, **{f"best_{name}": value for name, value in best.items()}}

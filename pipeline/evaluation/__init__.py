@@ -1,5 +1,6 @@
-"""Measuring accuracy: COCO mAP of models on a labelled dataset."""
+"""Measuring accuracy: the mAP, precision and recall of models on a labelled dataset, and their mistakes."""
 
-from pipeline.evaluation.evaluate import EvalOptions, Evaluation, evaluate_models
+from pipeline.evaluation.evaluate import EvalOptions, evaluate_models
+from pipeline.evaluation.evaluation import Evaluation
 
 __all__ = ["EvalOptions", "Evaluation", "evaluate_models"]

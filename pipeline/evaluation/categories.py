@@ -19,7 +19,7 @@ def choose_categories(dataset: Dataset, wanted: Sequence[str] | None) -> set[int
     """The categories to score: those that have labels, or those of them that `wanted` names."""
     labelled = {label.category for label in dataset.labels() if not label.crowd}
     if not labelled:
-        raise PipelineError(f"{dataset.path} labels no object, so there is nothing to measure. Use a labelled split.")
+        raise PipelineError(f"{dataset.path} has no labels, so there is nothing to measure. Use a labelled split.")
     if wanted is None:
         return labelled
     key_of = {category: _key(dataset.categories[category]) for category in labelled}
@@ -88,7 +88,7 @@ def match_classes(
         if shared:
             fixes.append(f"name those to score with {option('classes')} (both have {_listed(shared)})")
         raise PipelineError(
-            f"{dataset.path} labels {_listed(missing)}, which {model} does not know: it has {_listed(names)}. "
+            f"{dataset.path} has labels of {_listed(missing)}, which {model} does not know: it has {_listed(names)}. "
             f"{', or '.join(fixes)}."
         )
     return {index: category_by_key[key] for index, key in enumerate(class_keys) if key in category_by_key}

@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,7 @@ def read_coco(path: Path, images: Path | None = None) -> Dataset:
         raise PipelineError(f"{path} is not valid JSON ({error}). Export the dataset again.") from error
     for key in ("images", "annotations", "categories"):
         if not (isinstance(stored, dict) and isinstance(stored.get(key), list)):
-            raise PipelineError(f'{path} is no COCO dataset: it has no list "{key}". Give the file with the labels.')
+            raise PipelineError(f'{path} is not a COCO dataset: it has no list "{key}". Give the file with the labels.')
 
     reader = _Reader()
     steps = {"categories": reader.add_category, "images": reader.add_image, "annotations": reader.add_label}
@@ -33,7 +35,7 @@ def read_coco(path: Path, images: Path | None = None) -> Dataset:
                 raise PipelineError(f"{path}, {key}[{index}]: {cause}. Correct or remove that entry.") from error
     samples = list(reader.samples.values())
     if samples:
-        _locate_images(samples, path, images)
+        _locate_images(samples, path, images, stored.get("info"))
     return Dataset(path, reader.categories, samples)
 
 
@@ -77,7 +79,7 @@ def _label(entry: dict) -> Label:
     box = _numbers(entry["bbox"], "bbox")
     if len(box) != 4 or min(box[2:]) < 0:
         raise ValueError(f"bbox must be x, y, width and height, not {entry['bbox']!r:.60}")
-    keypoints = _numbers(entry.get("keypoints") or [], "keypoints")
+    keypoints = _numbers(entry["keypoints"], "keypoints") if entry.get("keypoints") else []
     if len(keypoints) % 3:
         raise ValueError(f"keypoints must be x, y and visibility for each point, not {len(keypoints)} numbers")
     (area,) = _numbers([entry.get("area") or 0], "area")
@@ -114,10 +116,10 @@ def _run_lengths(stored: dict) -> dict:
 def _numbers(values: Any, field: str) -> list[float]:
     """A list of finite numbers, which may be quoted."""
     try:
-        numbers = [float(value) for value in values]
+        numbers = list(map(float, values))
     except (TypeError, ValueError):
         numbers = [math.nan]
-    if isinstance(values, str) or not all(map(math.isfinite, numbers)):
+    if isinstance(values, str) or not math.isfinite(sum(numbers)):
         raise ValueError(f"{field} must hold numbers, not {values!r:.60}")
     return numbers
 
@@ -127,7 +129,7 @@ def _integer(value: Any) -> int:
     if type(value) is int:
         return value
     if float(value) % 1:
-        raise ValueError(f"{value!r} is no whole number")
+        raise ValueError(f"{value!r} is not a whole number")
     return int(float(value))
 
 
@@ -138,17 +140,17 @@ def _image_key(image_id: Any) -> str:
     return str(image_id)
 
 
-def _locate_images(samples: list[Sample], path: Path, given: Path | None) -> None:
+def _locate_images(samples: list[Sample], path: Path, given: Path | None, info: Any) -> None:
     """Complete each sample's path with its folder: the given one, or the usual place that holds most of them."""
-    folders = [given.absolute()] if given else _usual_folders(path)
-    spellings = [[sample.path for sample in samples]]
-    bare_names = [Path(sample.path.name) for sample in samples]
+    folders = [given.absolute()] if given else _usual_folders(path, info)
+    spellings: list[Sequence[Path | str]] = [[sample.path for sample in samples]]
+    bare_names = [sample.path.name for sample in samples]
     if len(set(bare_names)) == len(samples):  # the file may hold paths of the machine that labelled them
         spellings.append(bare_names)
 
     step = len(samples) // _IMAGES_PROBED + 1
     choices = [(folder, names) for names in spellings for folder in folders]
-    hits = [sum((folder / name).is_file() for name in names[::step]) for folder, names in choices]
+    hits = [_count_files(folder, names[::step]) for folder, names in choices]
     if not max(hits):
         where = f"in {given}" if given else "beside it"
         raise PipelineError(
@@ -160,9 +162,16 @@ def _locate_images(samples: list[Sample], path: Path, given: Path | None) -> Non
         sample.path = folder / name
 
 
-def _usual_folders(path: Path) -> list[Path]:
+def _count_files(folder: Path, names: Sequence[Path | str]) -> int:
+    return sum(os.path.isfile(os.path.join(folder, name)) for name in names)  # noqa: PTH113, PTH118 (much quicker)
+
+
+def _usual_folders(path: Path, info: Any) -> list[Path]:
     """Where the images of a COCO file tend to be, likeliest first."""
     home = path.absolute().parent
     split = path.stem.rpartition("_")[2]  # instances_val2017 goes with val2017
     names = (f"images/{split}", split, "images", "data")
-    return [home, *(home / name for name in names), *(home.parent / name for name in names), home.parent]
+    folders = [home, *(home / name for name in names), *(home.parent / name for name in names), home.parent]
+    if isinstance(info, dict) and isinstance(info.get("image_folder"), str):  # as `detect` writes it
+        folders.insert(0, home / info["image_folder"])
+    return folders

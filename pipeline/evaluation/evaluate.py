@@ -1,29 +1,39 @@
 """Models' accuracy on a dataset, through the same `Detector` that `detect` uses."""
 
+import gc
 import logging
 import os
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from pipeline.backends import describe
+from pipeline.backends.request import conf_by_class
+from pipeline.classes import Conf, parse_conf
 from pipeline.detector import Detector
 from pipeline.errors import ImageError, PipelineError, option
 from pipeline.evaluation import limits
 from pipeline.evaluation.categories import choose_categories, match_classes, with_model_names
 from pipeline.evaluation.coco import read_coco
 from pipeline.evaluation.dataset import Dataset, Sample
+from pipeline.evaluation.evaluation import Evaluation
 from pipeline.evaluation.metrics import Kind
+from pipeline.evaluation.operating import ConfRange
 from pipeline.evaluation.orientation import align_with_labels
 from pipeline.evaluation.predictions import Prediction, write_results
-from pipeline.evaluation.score import Score, score
+from pipeline.evaluation.report import REPORT_NAME, write_report
+from pipeline.evaluation.score import score
 from pipeline.evaluation.yolo import read_yolo
 from pipeline.evaluation.yolo_settings import is_settings_file
+from pipeline.models.cache import runnable_model
 from pipeline.models.files import is_engine
 from pipeline.ownership import check_replaceable
 from pipeline.results import Failure, Result
 from pipeline.sources import IMAGE_SUFFIXES
-from pipeline.spec import Spec, Thresholds, sidecar_path
+from pipeline.spec import Spec, sidecar_path
+from pipeline.text import counted
 from pipeline.video import is_video
 
 log = logging.getLogger("pipeline")
@@ -42,34 +52,19 @@ class EvalOptions:
     classes: Sequence[str] | None = None  # the dataset's classes to score; by default all that have labels
     by_order: bool = False  # match the model's classes to the dataset's by position, not by name
     out: Sequence[PathLike] = ()  # a COCO results file for each model
-    overwrite: bool = False  # also replace results files that we did not write, or that have been changed
-    conf: float | None = None  # by default 0.001, or what an engine has baked in
+    draw: PathLike | None = None  # a folder for the report, index.html
+    overwrite: bool = False  # also replace files that we did not write, or that have been changed
+    # As for `Detector`. By default mAP is measured at 0.001, or what an engine has baked in, and precision and recall
+    # at the model's own threshold.
+    conf: Conf = None
     max_det: int | None = None  # by default 300 or what the labels need, as far as an engine allows
     # As for `Detector`.
     iou: float | None = None
     device: str | int = "auto"
     batch: int | None = None
     decoder: str = "auto"
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """One model's figures, and what they were measured on."""
-
-    model: Path
-    backend: str
-    thresholds: Thresholds
-    scores: dict[Kind, Score]  # of "boxes", and of "masks" or "keypoints"
-    predictions: list[Prediction] = field(repr=False)  # of the scored images, in the order of their ids
-    failures: list[Failure]  # the images that are left out
-    truncated: list[Path]  # scored images that a default limit left fewer detections than they have objects
-    comparable_max_det: int  # the least `max_det` at which the figures compare with published ones
-    commands: list[str]  # that build an engine for comparable figures, if baked thresholds prevent those
-
-    @property
-    def comparable(self) -> bool:
-        """Whether the thresholds are as generous as those of published figures."""
-        return _is_comparable(self.thresholds, self.comparable_max_det)
+    tile: bool | int | None = None
+    tile_overlap: float | None = None
 
 
 def evaluate_models(
@@ -78,10 +73,10 @@ def evaluate_models(
     options: EvalOptions | None = None,
     progress: Progress | None = None,
 ) -> list[Evaluation]:
-    """Measure the COCO mAP of one or more models. All are checked against the dataset before the first one runs.
+    """Measure the mAP, precision and recall of models. All are checked against the dataset before the first runs.
 
     Args:
-        models: ONNX files or engines.
+        models: checkpoints, ONNX files or engines, as for `Detector`.
         data: a COCO JSON file, or a YOLO dataset's data.yaml, obj.data or classes.txt.
         options: what is scored, and how the models run.
         progress: wraps the results of each run, to show how far it is.
@@ -90,7 +85,7 @@ def evaluate_models(
         An evaluation for each model. An image that cannot be used is among its `failures`, and raises nothing.
 
     Raises:
-        PipelineError: the dataset is malformed, a model does not fit it, or a results file may not be replaced.
+        PipelineError: the dataset is malformed, a model does not fit it, or an output file may not be replaced.
     """
     options = options or EvalOptions()
     paths = _as_paths(models)
@@ -98,15 +93,18 @@ def evaluate_models(
         raise PipelineError("there is no model to evaluate. Name at least one.")
     outputs = _as_paths(options.out)
     _check_outputs(outputs, paths, Path(data), options.overwrite)
+    if options.draw:
+        check_replaceable(Path(options.draw, REPORT_NAME), overwrite=options.overwrite)
 
     dataset = read_dataset(Path(data), Path(options.images) if options.images else None, options.split)
-    specs = [describe(path) for path in paths]
+    opened = [_open_model(path, options) for path in paths]
     if not dataset.named:
-        for path, spec in reversed(list(zip(paths, specs, strict=True))):  # all must fit, and the first one's stay
-            dataset = with_model_names(dataset, spec.names, path)
+        for model in reversed(opened):  # all must fit, and the first one's names stay
+            dataset = with_model_names(dataset, model.spec.names, model.path)
     categories = choose_categories(dataset, options.classes)
-    runs = [_Run(path, spec, dataset, categories, options) for path, spec in zip(paths, specs, strict=True)]
-    log.info("%s: %d labels, for images in %s", data, len(dataset.labels()), dataset.samples[0].path.parent)
+    runs = [_Run(model, dataset, categories, options) for model in opened]
+    labels = counted(len(dataset.labels()), "label")
+    log.info("%s has %s, for the images in %s", data, labels, dataset.samples[0].path.parent)
 
     evaluations = []
     for index, run in enumerate(runs):
@@ -115,25 +113,44 @@ def evaluate_models(
             _check_outputs(outputs[index : index + 1], [run.model], Path(data), options.overwrite)  # time has passed
             write_results(outputs[index], evaluation.predictions)
         evaluations.append(evaluation)
+    if options.draw:
+        report = Path(options.draw, REPORT_NAME)
+        check_replaceable(report, overwrite=options.overwrite)
+        write_report(report, evaluations)
+        log.info("Wrote the report. Open %s in a browser", report)
     return evaluations
 
 
 def read_dataset(path: Path, images: Path | None = None, split: str | None = None) -> Dataset:
     """Read a COCO or a YOLO dataset, told apart by the file's name. The arguments are those of `EvalOptions`."""
     if images and not images.is_dir():
-        raise PipelineError(f"{option('images', str(images))} is no folder. Name the folder that holds the images.")
+        raise PipelineError(f"{option('images', str(images))} is not a folder. Name the folder that holds the images.")
     if split and images:
         raise PipelineError(f"{option('split')} cannot be used with {option('images')}. Leave it out.")
     if path.suffix.lower() == ".json":
         if split:
             raise PipelineError(f"{option('split')} cannot be used with COCO JSON. Leave it out.")
-        return read_coco(path, images)
+        with _without_garbage_collection():
+            return read_coco(path, images)
     if is_settings_file(path):
-        return read_yolo(path, images, split)
+        with _without_garbage_collection():
+            return read_yolo(path, images, split)
     raise PipelineError(
         f"{option('data', str(path))} is neither a COCO .json file nor a YOLO dataset's data.yaml, obj.data or "
         "classes.txt. Name one of those."
     )
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A dataset is a great many lists without a cycle among them, which the collector would search again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _as_paths(files: PathLike | Sequence[PathLike]) -> list[Path]:
@@ -154,16 +171,30 @@ def _check_outputs(outputs: list[Path], models: list[Path], data: Path, overwrit
         check_replaceable(out, overwrite=overwrite, inputs=inputs)
 
 
+class _Model(NamedTuple):
+    path: Path  # as the caller named it
+    runnable: Path  # the ONNX file or engine that runs in its place
+    spec: Spec
+
+
+def _open_model(path: Path, options: EvalOptions) -> _Model:
+    runnable = runnable_model(path, options.device, batch=options.batch)
+    return _Model(path, runnable, describe(runnable))
+
+
 class _Run:
     """One model on one dataset. Making it checks that they fit, so that no long run ends in a refusal."""
 
-    def __init__(self, model: Path, spec: Spec, dataset: Dataset, categories: set[int], options: EvalOptions) -> None:
-        self.model = model
+    def __init__(self, model: _Model, dataset: Dataset, categories: set[int], options: EvalOptions) -> None:
+        spec = model.spec
+        self.model = model.path
+        self._runnable = model.runnable
         self._spec = spec
         self._dataset = dataset
         self._categories = categories
         self._options = options
-        self._category_of = match_classes(dataset, categories, spec.names, model, options.by_order or not dataset.named)
+        by_order = options.by_order or not dataset.named
+        self._category_of = match_classes(dataset, categories, spec.names, model.path, by_order)
         self._kinds = self._kinds_to_score()
 
         # Objects of classes that are not scored take up room among the detections too.
@@ -171,13 +202,26 @@ class _Run:
         self._most_objects = max(limits.object_count(sample, self._findable) for sample in dataset.samples)
         # An ONNX file's thresholds can be lifted, and the runtime tail has none.
         self._baked = None
-        if is_engine(model) and spec.tail != "runtime":
+        if is_engine(model.runnable) and spec.tail != "runtime":
             self._baked = spec.thresholds
+
+        asked = parse_conf(options.conf)
+        self._conf = asked
+        if asked.default is None:
+            lowest = self._baked.conf if self._baked else limits.PUBLISHED_CONF
+            self._conf = replace(asked, default=min(lowest, spec.thresholds.conf))
+        lowest_confs = conf_by_class(spec.names, self._conf, spec.thresholds.conf).tolist()
+        detect_confs = conf_by_class(spec.names, asked, spec.thresholds.conf).tolist()
+        self._confs = {
+            category: ConfRange(lowest_confs[class_id], detect_confs[class_id])
+            for class_id, category in self._category_of.items()
+            if category in categories
+        }
 
     def evaluate(self, progress: Progress | None) -> Evaluation:
         samples = self._dataset.samples
         with self._open_detector() as detector:
-            log.info("Running %s on %d images with %s", self.model, len(samples), detector.backend)
+            log.info("Running %s on %s with %s", self.model, counted(len(samples), "image"), detector.backend)
             results: Iterable[Result] = detector.stream(_inputs(samples))
             if progress:
                 results = progress(results, len(samples))
@@ -187,7 +231,8 @@ class _Run:
             default_limit = self._default_limit(thresholds.max_det)
         if not any(limits.object_count(prediction.sample, self._categories) for prediction in predictions):
             first = failures[0]
-            raise PipelineError(f"no labelled image of {self._dataset.path} can be used. {first.source}: {first.error}")
+            example = f"For example, {first.source}: {first.error}"
+            raise PipelineError(f"no labelled image of {self._dataset.path} can be used. {example}")
 
         truncated = []
         for prediction in predictions:
@@ -196,13 +241,18 @@ class _Run:
         wanted_max_det = limits.max_det_for(self._most_objects)
         comparable_max_det = min(max(limits.PUBLISHED_MAX_DET, self._most_objects), wanted_max_det)
         commands = []
-        if self._baked and not _is_comparable(self._baked, comparable_max_det) and sidecar_path(self.model).exists():
+        is_stricter = self._baked and not limits.is_comparable(
+            self._baked.conf, self._baked.max_det, comparable_max_det
+        )
+        if is_stricter and sidecar_path(self.model).exists():
             commands = limits.rebuild_commands(self.model, wanted_max_det)
         return Evaluation(
             model=self.model,
             backend=backend,
             thresholds=thresholds,
-            scores={kind: score(self._dataset, self._categories, predictions, kind) for kind in self._kinds},
+            highest_conf=max(conf.lowest for conf in self._confs.values()),
+            dataset=self._dataset,
+            scores={kind: score(self._dataset, self._confs, predictions, kind) for kind in self._kinds},
             predictions=predictions,
             failures=failures,
             truncated=truncated,
@@ -213,23 +263,25 @@ class _Run:
     def _open_detector(self) -> Detector:
         """A detector at the user's thresholds, or else as near to the published ones as the model allows."""
         options = self._options
-        conf = limits.PUBLISHED_CONF
         max_det = limits.max_det_for(self._most_objects)
         if self._baked:
-            conf = max(conf, self._baked.conf)
             max_det = min(max_det, self._baked.max_det)
         return Detector(
-            self.model,
-            conf=conf if options.conf is None else options.conf,
+            self._runnable,
+            conf=self._conf,
             max_det=max_det if options.max_det is None else options.max_det,
             iou=options.iou,
             device=options.device,
             batch=options.batch,
             decoder=options.decoder,
+            tile=options.tile,
+            tile_overlap=options.tile_overlap,
         )
 
     def _default_limit(self, max_det: int) -> int | None:
         """How many detections an image can get, unless the user chose that number, here or at export."""
+        if self._options.tile:  # the limit is for each tile, and a result says whether one of them reached it
+            return None
         if 0 < self._spec.anchors < max_det:  # a head that gives only its best few hundred boxes
             return self._spec.anchors
         if self._options.max_det is not None:
@@ -253,14 +305,18 @@ class _Run:
         return predictions, failures
 
     def _kinds_to_score(self) -> list[Kind]:
-        """Boxes, and masks or keypoints if both the model and the dataset have them."""
+        """Boxes, and rotated boxes, masks or keypoints if both the model and the dataset have them."""
         task = self._spec.task
-        if task == "obb":
-            log.warning("warning: %s finds rotated boxes; the upright boxes that enclose them are scored", self.model)
-        if task not in ("segment", "pose"):
+        if task not in ("obb", "segment", "pose"):
             return ["boxes"]
 
         labels = [label for label in self._dataset.labels() if label.category in self._categories and not label.crowd]
+        if task == "obb":
+            if any(isinstance(label.mask, list) for label in labels):
+                return ["boxes", "rotated"]
+            message = "warning: %s has no rotated boxes, so the upright boxes around those of %s are scored"
+            log.warning(message, self._dataset.path, self.model)
+            return ["boxes"]
         kind: Kind
         if task == "segment":
             kind = "masks"
@@ -314,7 +370,3 @@ def _id_order(prediction: Prediction) -> tuple[bool, int | str]:
     if isinstance(image_id, int):
         return False, image_id
     return True, str(image_id)
-
-
-def _is_comparable(thresholds: Thresholds, least_max_det: int) -> bool:
-    return thresholds.conf <= limits.PUBLISHED_CONF and thresholds.max_det >= least_max_det

@@ -14,6 +14,11 @@ PUBLISHED_CONF = 0.001
 PUBLISHED_MAX_DET = 300
 
 
+def is_comparable(conf: float, max_det: int, least_max_det: int) -> bool:
+    """Whether these thresholds are as generous as those of published figures."""
+    return conf <= PUBLISHED_CONF and max_det >= least_max_det
+
+
 def object_count(sample: Sample, categories: Container[int]) -> int:
     """How many objects of these categories an image's labels show."""
     return sum(label.category in categories and not label.crowd for label in sample.labels)

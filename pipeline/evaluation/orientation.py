@@ -42,6 +42,27 @@ def align_with_labels(sample: Sample, found: Detections) -> Detections:
     return found
 
 
+def pixels_as_labelled(sample: Sample, upright: np.ndarray) -> np.ndarray:
+    """The sample's upright image in the coordinates of its labels."""
+    height, width = upright.shape[:2]
+    if sample.size in (None, (width, height)):
+        return upright
+    return _as_stored(upright, _exif_orientation(sample))
+
+
+def _as_stored(upright: np.ndarray, orientation: int) -> np.ndarray:
+    """An image or a mask before an orientation that swaps its axes."""
+    if orientation not in _MIRRORS_X_AND_Y:
+        return upright
+    mirror_x, mirror_y = _MIRRORS_X_AND_Y[orientation]
+    stored = upright.swapaxes(0, 1)
+    if mirror_x:
+        stored = stored[:, ::-1]
+    if mirror_y:
+        stored = stored[::-1]
+    return stored
+
+
 def _exif_orientation(sample: Sample) -> int:
     try:
         with Image.open(sample.path) as image:
@@ -71,11 +92,7 @@ def _undo_orientation(found: Detections, orientation: int) -> Detections:
         return np.where([mirror_x, mirror_y], stored_size - transposed, transposed).astype(np.float32)
 
     def move_mask(text: str) -> str:
-        mask = rle.decode(text, found.height, found.width).T
-        if mirror_x:
-            mask = mask[:, ::-1]
-        if mirror_y:
-            mask = mask[::-1]
+        mask = _as_stored(rle.decode(text, found.height, found.width), orientation)
         edges = np.flatnonzero(np.diff(mask.ravel(order="F"), prepend=False))
         return rle.encode(edges, np.array([len(edges)]), np.array([mask.size]))[0]
 

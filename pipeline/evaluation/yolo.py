@@ -1,10 +1,11 @@
 """Datasets in YOLO's format: finding the images of a split, and the label file of each."""
 
 import logging
+from functools import cache
 from pathlib import Path
 
 from pipeline import sources
-from pipeline.errors import PipelineError
+from pipeline.errors import PipelineError, option
 from pipeline.evaluation.dataset import Dataset, Sample
 from pipeline.evaluation.yolo_labels import read_labels
 from pipeline.evaluation.yolo_settings import as_path, is_image_list, read_settings, without_data_prefix
@@ -19,7 +20,10 @@ _IMAGE_FOLDERS = ("images", "Images", "JPEGImages")
 def read_yolo(path: Path, images: Path | None = None, split: str | None = None) -> Dataset:
     """Read one split of the dataset that `path` describes, or the folder `images` in its place."""
     settings = read_settings(path)
-    image_sources = [images] if images else settings.image_sources(split)
+    try:
+        image_sources = [images] if images else settings.image_sources(split)
+    except PipelineError as error:
+        raise PipelineError(f"{error} Or choose other images with {option('split')} or {option('images')}.") from error
     files = _image_files(image_sources, path)
     label_files = _label_files(files)
     ids = image_ids({str(file): str(file) for file in files})
@@ -30,6 +34,13 @@ def read_yolo(path: Path, images: Path | None = None, split: str | None = None) 
             sample.labels = read_labels(label_files[file], settings.categories, settings.keypoint_shape)
         samples.append(sample)
     return Dataset(path, settings.categories, samples, relative=True, sigmas=settings.sigmas, named=settings.named)
+
+
+def training_images(path: Path) -> list[Path]:
+    """The images of the split "train" of the dataset that `path` describes. Without that, of the one that is scored."""
+    settings = read_settings(path)
+    split = next((key for key in settings.fields if key.casefold() == "train" and settings.fields[key]), None)
+    return _image_files(settings.image_sources(split), path)
 
 
 def _image_files(image_sources: list[Path], settings_file: Path) -> list[Path]:
@@ -51,8 +62,11 @@ def _listed_images(image_list: Path, home: Path) -> list[Path]:
     folder = image_list.parent
     files = []
     for entry in entries:
-        candidates = [folder / entry, home / entry, folder / without_data_prefix(entry), folder.parent / entry, entry]
-        files.append(next((file for file in candidates if file.is_file()), candidates[0]))
+        file = folder / entry
+        if not file.is_file():
+            others = [home / entry, folder / without_data_prefix(entry), folder.parent / entry, entry]
+            file = next((other for other in others if other.is_file()), file)
+        files.append(file)
     if files and not any(file.is_file() for file in files):
         expected = folder / without_data_prefix(entries[0])
         raise PipelineError(f"none of the images that {image_list} lists exists. Put them in place, as in {expected}.")
@@ -61,25 +75,26 @@ def _listed_images(image_list: Path, home: Path) -> list[Path]:
 
 def _label_files(images: list[Path]) -> dict[Path, Path]:
     """The label file of each image that has one."""
+    label_folders = cache(_label_folders)
     found = {}
     for image in images:
-        file = next((file for file in _label_candidates(image) if file.is_file()), None)
-        if file:
-            found[image] = file
+        for folder in label_folders(image.parts[:-1]):
+            file = folder / f"{image.stem}.txt"
+            if file.is_file():
+                found[image] = file
+                break
     if not found:
-        expected = _label_candidates(images[0])[0]
-        raise PipelineError(f"no image has a label file. That of {images[0]} belongs in {expected}.")
+        expected = label_folders(images[0].parts[:-1])[0] / f"{images[0].stem}.txt"
+        raise PipelineError(f"no image has a label file. The labels of {images[0]} should be in {expected}.")
     if len(found) < len(images):
-        log.info(
-            "%d of %d images have no label file and count as showing nothing", len(images) - len(found), len(images)
-        )
+        message = "%d of %d images have no label file, and count as background"
+        log.info(message, len(images) - len(found), len(images))
     return found
 
 
-def _label_candidates(image: Path) -> list[Path]:
-    """Where an image's labels may be: under "labels" in place of the last "images" folder, or beside it."""
-    beside = image.with_suffix(".txt")
-    parts = beside.parts
+def _label_folders(parts: tuple[str, ...]) -> list[Path]:
+    """Where the labels of a folder's images may be: under "labels" in place of the last "images", or beside them."""
+    beside = Path(*parts)
     for index in reversed(range(len(parts))):
         if parts[index] in _IMAGE_FOLDERS:
             return [Path(*parts[:index], "labels", *parts[index + 1 :]), beside]

@@ -1,6 +1,6 @@
 """YOLO label files: a row for each object, with its class and a box, a polygon, or a box and keypoints."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from pipeline.errors import PipelineError
 from pipeline.evaluation.dataset import Label
+from pipeline.evaluation.polygons import polygon_area
 from pipeline.text import read_text
 
 PERSON_SHARE = 0.53  # of its box that a person covers on average: the customary scale for keypoints without a mask
@@ -45,7 +46,7 @@ def read_labels(path: Path, categories: Container[int], shape: KeypointShape | N
                 values = row[:-1]
                 if len(values) == _BOX_COLUMNS:
                     _claim_track(int(row[-1]), box_tracks)
-            labels[row] = _label(np.array(values), categories, shape)
+            labels[row] = _label(values, categories, shape)
         except (ValueError, OverflowError) as error:
             raise PipelineError(f"{path}, line {number}: {error}. Correct or remove the line.") from error
     return list(labels.values())
@@ -66,7 +67,7 @@ def _ends_with_track_id(words: list[str], shape: KeypointShape | None) -> bool:
         raise ValueError(f"its {len(words)} numbers look like a box and keypoints, which need kpt_shape in data.yaml")
     if not words[-1].isdecimal():
         raise ValueError(
-            f"the last of its {len(words)} numbers, {words[-1]}, is one too many for a box or a polygon, and is no "
+            f"the last of its {len(words)} numbers, {words[-1]}, is one too many for a box or a polygon, and is not a "
             "track id. If it is a confidence, these are a model's results and not labels"
         )
     return True
@@ -75,11 +76,11 @@ def _ends_with_track_id(words: list[str], shape: KeypointShape | None) -> bool:
 def _claim_track(track: int, taken: set[int]) -> None:
     """A track has one box in an image. A number that repeats is more likely a confidence in percent, or an angle."""
     if track in taken:
-        raise ValueError(f"its sixth number, {track}, is no track id, since another box of this image has it too")
+        raise ValueError(f"its sixth number, {track}, is not a track id, since another box of this image has it too")
     taken.add(track)
 
 
-def _label(row: np.ndarray, categories: Container[int], shape: KeypointShape | None) -> Label:
+def _label(row: Sequence[float], categories: Container[int], shape: KeypointShape | None) -> Label:
     if row[0] not in categories:
         raise ValueError(f"the dataset has no class {row[0]:g}")
     category = int(row[0])
@@ -92,40 +93,41 @@ def _label(row: np.ndarray, categories: Container[int], shape: KeypointShape | N
     return _polygon_label(category, row[1:])
 
 
-def _box_label(category: int, box: np.ndarray) -> Label:
+def _box_label(category: int, box: Sequence[float]) -> Label:
     _check_relative(box, "coordinates")
-    x, y, width, height = box.tolist()
+    x, y, width, height = box
     if min(width, height) < 0:
         raise ValueError("the box's width or height is negative")
     return Label(category, [x - width / 2, y - height / 2, width, height], width * height)
 
 
-def _polygon_label(category: int, coordinates: np.ndarray) -> Label:
+def _polygon_label(category: int, coordinates: Sequence[float]) -> Label:
     _check_relative(coordinates, "a polygon's coordinates (keypoints need kpt_shape in data.yaml)")
-    points = coordinates.reshape(-1, 2)
-    box = [*points.min(axis=0).tolist(), *np.ptp(points, axis=0).tolist()]
-    x, y = points.T
-    area = abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2  # the shoelace formula
-    return Label(category, box, float(area), mask=[coordinates.tolist()])
+    xs = coordinates[0::2]
+    ys = coordinates[1::2]
+    box = [min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)]
+    area = polygon_area(np.array(coordinates).reshape(-1, 2))
+    return Label(category, box, float(area), mask=[list(coordinates)])
 
 
-def _pose_label(category: int, row: np.ndarray, shape: KeypointShape) -> Label:
+def _pose_label(category: int, row: Sequence[float], shape: KeypointShape) -> Label:
     if len(row) != shape.columns:
         raise ValueError(f"kpt_shape {list(shape)} calls for {shape.columns} numbers, not {len(row)}")
     label = _box_label(category, row[1:_BOX_COLUMNS])
-    points = row[_BOX_COLUMNS:].reshape(shape)
+    points = np.reshape(row[_BOX_COLUMNS:], shape)
     if not np.isfinite(points).all():
         raise ValueError("keypoints must be finite numbers")
     if shape.values == 2:  # a point that is not labelled is negative, or (0, 0)
         visible = (points >= 0).all(axis=1) & points.any(axis=1)
         points = np.column_stack([points, visible])
-    _check_relative(points[points[:, 2] > 0, :2], "keypoints")
+    _check_relative(points[points[:, 2] > 0, :2].ravel().tolist(), "keypoints")
     label.keypoints = points.ravel().tolist()
     label.area *= PERSON_SHARE
     return label
 
 
-def _check_relative(values: np.ndarray, what: str) -> None:
+def _check_relative(values: Iterable[float], what: str) -> None:
     """Refuse pixels. An object may overhang the edge, but not by half the image."""
-    if not (abs(values - 0.5) <= 1).all():
-        raise ValueError(f"{what} must be shares of the image's sides, from 0 to 1, not pixels")
+    for value in values:
+        if not -0.5 <= value <= 1.5:
+            raise ValueError(f"{what} must be fractions of the image's size, from 0 to 1, not pixels")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.classes import as_names, numbered, read_names
-from pipeline.errors import PipelineError, option
+from pipeline.errors import PipelineError
 from pipeline.evaluation.yolo_labels import KeypointShape
 from pipeline.text import read_text, read_yaml
 
@@ -42,10 +42,7 @@ class Settings:
             candidates = self._candidates(entry)
             source = next((candidate for candidate in candidates if candidate.exists()), None)
             if source is None:
-                raise PipelineError(
-                    f"{self.path}: {split} names {candidates[0]}, which does not exist. "
-                    f"Correct it, or use {option('split')} or {option('images')}."
-                )
+                raise PipelineError(f"{self.path}: {split} names {candidates[0]}, which does not exist. Correct that.")
             sources.append(source)
         return sources
 
@@ -61,11 +58,11 @@ class Settings:
                 if split.casefold() == spelling:
                     return split
         if wanted is None and len(splits) == 1:
-            log.info("Scoring %r, the only split of %s", splits[0], self.path)
+            log.info("Using %r, the only split of %s", splits[0], self.path)
             return splits[0]
         raise PipelineError(
             f"{self.path} has no split {wanted or 'val'!r} (it has: {', '.join(splits) or 'none'}). "
-            f"Use {option('split')} or {option('images')}."
+            f"Add a line such as '{wanted or 'val'}: images'."
         )
 
     def _is_split(self, key: str) -> bool:
@@ -132,7 +129,7 @@ def without_data_prefix(entry: Path) -> Path:
 
 def is_image_list(source: Path) -> bool:
     """Whether a split's entry is a text file with an image on each line, and not a folder."""
-    return source.suffix.lower() == ".txt" and not source.is_dir()
+    return source.suffix.lower() in (".txt", ".list") and not source.is_dir()
 
 
 def _read_fields(path: Path) -> dict[str, Any]:
@@ -144,7 +141,9 @@ def _read_fields(path: Path) -> dict[str, Any]:
         return _read_darknet_fields(path)
     fields = read_yaml(path)
     if not isinstance(fields, dict):
-        raise PipelineError(f"{path} is no YOLO dataset. It needs lines such as 'val: images' and 'names: [cat, dog]'.")
+        raise PipelineError(
+            f"{path} is not a YOLO dataset. It needs lines such as 'val: images' and 'names: [cat, dog]'."
+        )
     return {key: value for key, value in fields.items() if value not in ("", "~", "null")}
 
 

@@ -8,6 +8,7 @@ from pipeline.errors import PipelineError
 from pipeline.evaluation.categories import choose_categories, match_classes
 from pipeline.evaluation.dataset import Dataset, Label, Sample
 from pipeline.evaluation.evaluate import read_dataset
+from pipeline.evaluation.yolo import training_images
 
 ROW, BOX, NAMES = "1 0.5 0.25 0.5 0.25", [0.25, 0.125, 0.5, 0.25], "names: [cat, dog]\n"
 
@@ -63,8 +64,8 @@ def test_label_files_as_people_save_them(tmp_path, row):
         ("1 0,5 0,5 0,1 0,1", "'0,5'"),
         ("1 0.5 0.5 0.1", "4 numbers"),
         (f"{ROW} 0.9", "6 numbers, 0.9, .*confidence"),
-        (f"{ROW} 1.0", "no track id"),
-        (f"{ROW} -30", "no track id"),
+        (f"{ROW} 1.0", "not a track id"),
+        (f"{ROW} -30", "not a track id"),
         (f"{ROW} 0.9 7", "not pixels"),  # a tracker's results: confidence, then id
         ("1 0.25 0.125 0.75 0.2 0.5 0.375 0.9", "8 numbers, 0.9, .*confidence"),
         (f"{ROW} 0.5 0.5 1 0.4 0.4 0 0.3 0.3 1", "need kpt_shape"),
@@ -82,7 +83,7 @@ def test_tracked_and_untracked_objects_share_a_file(tmp_path):
 
 
 def test_a_sixth_number_that_repeats_is_no_track_id(tmp_path):
-    with pytest.raises(PipelineError, match="line 2: its sixth number, 93, is no track id"):
+    with pytest.raises(PipelineError, match="line 2: its sixth number, 93, is not a track id"):
         yolo(tmp_path, row=f"{ROW} 93\n0 0.5 0.5 0.5 0.5 93")
 
 
@@ -197,7 +198,7 @@ def test_names_stay_text(tmp_path):
         ("val: labels\n" + NAMES, "no images"),
         ("val: images\nkpt_shape: [2, 3]\n" + NAMES, "calls for 11 numbers"),
         ("val: [", "not valid YAML"),
-        ("", "no YOLO dataset"),
+        ("", "not a YOLO dataset"),
     ],
 )
 def test_a_bad_yaml_file_is_explained(tmp_path, settings, cause):
@@ -231,6 +232,22 @@ def test_keypoints_without_visibility(tmp_path):
 def test_coco_images_are_found(tmp_path, file, name, place):
     write(tmp_path, {place: ""})
     assert coco(tmp_path, image={"file_name": name}, file=file).samples[0].path == tmp_path / place
+
+
+def test_a_coco_file_may_name_the_folder_of_its_images(tmp_path):
+    write(tmp_path, {"out/a.jpg": "", "photos/a.jpg": ""})
+    path = coco(tmp_path, file="out/a.json").path
+    path.write_text(json.dumps({**json.loads(path.read_text("utf-8-sig")), "info": {"image_folder": "../photos"}}))
+    assert read_dataset(path).samples[0].path.samefile(tmp_path / "photos" / "a.jpg")
+
+
+def test_training_images_need_no_labels_and_their_errors_name_no_option(tmp_path):
+    write(tmp_path, {"images.list": "./b.jpg", "b.jpg": ""})
+    path = yolo(tmp_path, "Train: images.list\nval: images\n" + NAMES).path
+    assert training_images(path) == [tmp_path / "b.jpg"]
+    (tmp_path / "images.list").unlink()
+    with pytest.raises(PipelineError, match=r"does not exist\. Correct that\.$"):
+        training_images(path)
 
 
 def test_coco_with_quoted_numbers_and_no_optional_fields(tmp_path):
@@ -274,13 +291,13 @@ def test_classes_match_by_name():
     [
         (
             ({1: "cat", 2: "fox"}, [1, 2], ["cat", "dog"]),
-            "labels 'fox', which m does not know.*by_order=True.*with classes",
+            "labels of 'fox', which m does not know.*by_order=True.*with classes",
         ),
         (({1: "1-2"}, [1], ["12"]), "does not know"),
         (({1: "cat", 2: "Cat"}, [1, 2], ["cat"]), "more than one class"),
         (({1: "cat"}, [1], ["cat", "dog"], None, True), "as many classes"),
         (({1: "cat"}, [1], ["cat"], ["cow"]), "no labels of 'cow'"),
-        (({1: "cat"}, [], ["cat"]), "labels no object"),
+        (({1: "cat"}, [], ["cat"]), "has no labels, so"),
     ],
 )
 def test_classes_that_do_not_match_are_refused(arguments, cause):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from PIL import ExifTags, Image, ImageDraw
+from PIL import ExifTags, Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -18,77 +18,10 @@ from pipeline.errors import PipelineError
 from pipeline.evaluation import EvalOptions, evaluate, evaluate_models, limits
 from pipeline.evaluation.predictions import Prediction
 from pipeline.spec import METADATA_KEY
+from tests.evaluation.datasets import NAMES, coco_dataset, crowd_dataset, label_rows, save, yolo_dataset
 from tests.support import DEMO, ROOT, SCENES, cli, data, fake_engine
 
-NAMES = ["circle", "square", "triangle", "star"]
 FIGURES = ("map50_95", "map50", "map75", "small", "medium", "large")
-
-
-@pytest.fixture
-def run(capsys):
-    def run(*words, status=0):
-        capsys.readouterr()
-        assert main(["eval", *map(str, words)]) == status
-        out, run.err = capsys.readouterr()
-        if status == 2:
-            return run.err
-        return json.loads(out) if "--json" in words else out
-
-    return run
-
-
-@pytest.fixture(scope="module")
-def demo(exported):
-    return exported(DEMO)
-
-
-def save(path, content):
-    path.write_text(json.dumps(content))
-    return path
-
-
-def label_rows(scene):
-    return (ROOT / "samples" / "labels" / f"{scene.stem}.txt").read_text().splitlines()
-
-
-def yolo_dataset(folder, count=4, **settings):
-    """The first sample scenes, as a dataset of their own."""
-    for name in ("images", "labels"):
-        (folder / name).mkdir(parents=True, exist_ok=True)
-    for scene in SCENES[:count]:
-        shutil.copy(scene, folder / "images")
-        (folder / "labels" / f"{scene.stem}.txt").write_text("\n".join(label_rows(scene)))
-    return save(folder / "data.yaml", {"val": "images", **(settings or {"names": NAMES})})
-
-
-def coco_dataset(folder, count=4):
-    """The same in COCO's format, with sparse category ids in another order and falling image ids."""
-    yolo_dataset(folder, count)
-    images, labels = [], []
-    for number, scene in enumerate(SCENES[:count]):
-        width, height = Image.open(scene).size
-        images.append({"id": 100 - number, "file_name": scene.name, "width": width, "height": height})
-        for row in label_rows(scene):
-            index, *box = map(float, row.split())
-            centre, size = np.reshape(box, (2, 2)) * (width, height)
-            ids = {"id": len(labels) + 1, "image_id": 100 - number, "category_id": 90 - 10 * int(index)}
-            labels.append({**ids, "bbox": [*(centre - size / 2), *size], "area": size.prod(), "iscrowd": 0})
-    categories = [{"id": 90 - 10 * index, "name": name} for index, name in enumerate(NAMES)]
-    return save(folder / "instances.json", {"images": images, "annotations": labels, "categories": categories})
-
-
-def crowd_dataset(folder, columns):
-    """One image with a grid of circles, 64 pixels apart."""
-    side = 64 * columns
-    image = Image.new("RGB", (side, side), (40, 60, 90))
-    rows = []
-    for y in range(32, side, 64):
-        for x in range(32, side, 64):
-            ImageDraw.Draw(image).ellipse((x - 22, y - 22, x + 21, y + 21), (240, 200, 60))
-            rows.append(f"0 {x / side} {y / side} {44 / side} {44 / side}")
-    image.save(folder / "crowd.png")
-    (folder / "crowd.txt").write_text("\n".join(rows))
-    return save(folder / "data.yaml", {"val": ".", "names": NAMES})
 
 
 def assert_pycocotools_agrees(got, dataset, results, iou_type="bbox"):
@@ -299,13 +232,13 @@ def test_several_models_share_a_table(demo, exported, run, tmp_path):
     assert "--classes" in run(*words, status=2)
     words += ("--classes", "star", "--conf", 0.3)
     both = run(*words, "--json")["models"]
-    lines = run(*words).splitlines()
+    text = " ".join(run(*words).split())
     for model, got in zip(models, both, strict=True):
         assert [entry["name"] for entry in got["classes"]] == ["star"]
         assert not got["comparable"]
-        row = [str(model), "*", "boxes", "4", "0.3", f"{got['map50_95']:.4f}"]
-        assert row in [line.split()[:6] for line in lines]
-        assert any(line.startswith(f"* {model} was measured at conf 0.3") for line in lines)
+        assert f"{model}: boxes in 4 images" in text
+        assert f"{model.name} * boxes {got['map50_95']:.4f}" in text
+        assert f"* {model} was measured at conf 0.3" in text
 
 
 def test_python_callers_get_figures_and_messages_without_flags(demo, tmp_path, capsys):
