@@ -14,7 +14,7 @@ from pipeline.serve.guard import Guard
 from pipeline.serve.health import Health
 from pipeline.serve.metrics import MEDIA_TYPE, Metrics
 from pipeline.serve.options import Limits
-from pipeline.serve.replies import Refusal, refuse_unread
+from pipeline.serve.replies import Refusal, drop_tracebacks, refuse_unread
 
 _WITHOUT_KEY = ("/", "/health")  # the page asks for the key, and a load balancer has none
 _PAGE_POLICY = (
@@ -83,8 +83,8 @@ class App:
         except Refusal as refusal:
             if path == "/detect":
                 self._metrics.count_error(refusal.status)
-            # Its traceback would keep what was read of the body in memory.
-            await refuse_unread(refusal.with_traceback(None), scope, headers, receive, send)
+            drop_tracebacks(refusal)
+            await refuse_unread(refusal, scope, headers, receive, send)
 
     async def _get_page(self, scope: Scope) -> Response:
         return HTMLResponse(self._html, headers={"content-security-policy": _PAGE_POLICY})

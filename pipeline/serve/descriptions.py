@@ -5,9 +5,9 @@ from importlib import import_module
 from typing import Any
 
 from pipeline.detector import Detector
+from pipeline.serve.forms import FIELD
 from pipeline.serve.options import Limits
 from pipeline.serve.query import lowest_conf
-from pipeline.serve.uploads import FIELD
 
 Schema = dict[str, Any]
 

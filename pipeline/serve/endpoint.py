@@ -5,6 +5,7 @@ It shares one interpreter with the detector, thousands of times a second, so it 
 
 import asyncio
 import time
+from collections.abc import Sequence
 from functools import lru_cache, partial
 
 from starlette.requests import ClientDisconnect
@@ -19,7 +20,7 @@ from pipeline.serve.health import Health
 from pipeline.serve.metrics import Metrics
 from pipeline.serve.options import Limits
 from pipeline.serve.query import Query, parse_query
-from pipeline.serve.replies import Headers, Refusal, send_json, try_later
+from pipeline.serve.replies import Header, Headers, Refusal, drop_tracebacks, send_json, try_later
 from pipeline.serve.uploads import BodyReader, check_picture, find_upload
 
 _CLIENT_GONE = 499  # nginx's status for it; only ever counted, never sent
@@ -49,26 +50,31 @@ class DetectEndpoint:
         if stats.waiting >= stats.capacity:
             raise try_later(_QUEUE_IS_FULL)
         try:
-            body = await self._bodies.read(receive)
+            status, answer, more_headers = await self._answer(headers, query, receive)
         except ClientDisconnect:
             self._metrics.count_error(_CLIENT_GONE)
             return
+        if status == 200:
+            self._metrics.count_result(time.perf_counter() - start)
+        else:
+            self._metrics.count_error(status)
+        await send_json(send, status, answer, *more_headers)
 
+    async def _answer(self, headers: Headers, query: Query, receive: Receive) -> tuple[int, bytes, Sequence[Header]]:
+        """The status, body and further headers. The image is freed on return, however slowly its client reads."""
+        body = await self._bodies.read(receive)
         source = None
         try:
             upload = await find_upload(body, headers)
             source = upload.name
             found = await self._detect(upload.data, query)
         except Refusal as refusal:
-            self._metrics.count_error(refusal.status)
-            await send_json(send, refusal.status, refusal.body(source), *refusal.headers)
-        else:
-            found.source = source
-            answer = json_line(record(found))
-            self._metrics.count_result(time.perf_counter() - start)
-            await send_json(send, 200, answer)
+            drop_tracebacks(refusal)
+            return refusal.status, refusal.body(source), refusal.headers
         finally:
             self._bodies.release(body)
+        found.source = source
+        return 200, json_line(record(found)), ()
 
     def _check_room(self) -> None:
         if not self._health.is_warm:

@@ -1,20 +1,50 @@
 """uvicorn's HTTP protocol, made cheaper for large requests with small answers.
 
 As it comes, it copies each body twice, stops and restarts reading for any over 64 KiB, and makes one system call for an
-answer's headers and another for its body. That is more work than a detector's own for each image.
+answer's headers and another for its body. It also loses the body of a request that offers an upgrade to HTTP/2, as
+Java's client does by default.
 """
 
 import asyncio
 from typing import Any
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 _UNREAD_BYTES = 512 << 10  # of a body, beyond which reading waits for the application
 
 
 class LeanProtocol(HttpToolsProtocol):
-    def connection_made(self, transport: Any) -> None:  # type: ignore[override]
+    """For `uvicorn.Config(http=...)`. It never upgrades a connection."""
+
+    def connection_made(self, transport: Any) -> None:
         super().connection_made(_JoiningTransport(transport, self.loop))  # type: ignore[arg-type]
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        try:
+            while data:
+                data = self._parse(data)
+        except httptools.HttpParserError:
+            self.send_400_response("Invalid HTTP request received.")
+
+    def _parse(self, data: bytes) -> bytes:
+        """Returns what is still to be parsed: a request that offered an upgrade, without the offer."""
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            headers = [b"%s: %s" % (name, value) for name, value in self.headers if name != b"upgrade"]
+            if len(headers) == len(self.headers):
+                raise httptools.HttpParserError("CONNECT is for proxies") from None
+            first_line = b"%s %s HTTP/1.1" % (self.parser.get_method(), self.url)
+            (body_start,) = upgrade.args
+            self.parser = httptools.HttpRequestParser(self)
+            return b"\r\n".join([first_line, *headers, b"", data[body_start:]])
+        return b""
+
+    def _should_upgrade(self) -> bool:
+        """So that uvicorn starts nothing for a request with an offer, which `_parse` gives it again."""
+        return True
 
     def on_body(self, body: bytes) -> None:
         request: Any = self.cycle

@@ -30,6 +30,13 @@ def try_later(cause: str) -> Refusal:
     return Refusal(503, f"{cause}. Try again in a second", (b"retry-after", b"1"))
 
 
+def drop_tracebacks(error: BaseException | None) -> None:
+    """Free the frames of an error and of its causes. They hold the request's body, often in a reference cycle."""
+    while error is not None:
+        error.__traceback__ = None
+        error = error.__context__
+
+
 async def send_json(send: Send, status: int, body: bytes, *headers: Header, more: bool = False) -> None:
     length = (b"content-length", b"%d" % len(body))
     await send({"type": "http.response.start", "status": status, "headers": [_JSON, length, *headers]})

@@ -1,9 +1,7 @@
 """Taking a request's body in, within the limits, and finding the image in it. Nothing goes to disk."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from python_multipart.exceptions import FormParserError
-from python_multipart.multipart import FormParser, parse_options_header
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
@@ -13,10 +11,10 @@ from pipeline.images import jpeg
 from pipeline.images.decode import damage_reported
 from pipeline.images.formats import identify
 from pipeline.serve.deadline import Deadline
+from pipeline.serve.forms import FIELD, file_in_form
 from pipeline.serve.options import Limits
 from pipeline.serve.replies import Headers, Refusal, try_later
 
-FIELD = "file"
 _SMALL_FORM_BYTES = 1_000_000  # a larger form could hold the event loop up while it is parsed
 
 
@@ -83,38 +81,8 @@ async def find_upload(body: bytes, headers: Headers) -> Upload:
     if content_type[:10].lower() != b"multipart/":
         return Upload(body)
     if len(body) <= _SMALL_FORM_BYTES:
-        return _file_in_form(body, content_type)
-    return await run_in_threadpool(_file_in_form, body, content_type)
-
-
-def _file_in_form(body: bytes, content_type: bytes) -> Upload:
-    uploads: list[Upload] = []
-
-    def take(field: bytes | None, upload: Upload) -> None:
-        if field != FIELD.encode() or uploads:
-            fix = "Send one image in each request, and put conf and classes in the URL"
-            raise Refusal(400, f"the form may have one field, named `{FIELD}`, and no other. {fix}")
-        uploads.append(upload)
-
-    def on_field(part: Any) -> None:
-        take(part.field_name, Upload(part.value or b""))
-
-    def on_file(part: Any) -> None:
-        take(part.field_name, Upload(part.file_object.getvalue(), part.file_name.decode(errors="replace") or None))
-
-    try:
-        _, parameters = parse_options_header(content_type)
-        in_memory = {"MAX_MEMORY_FILE_SIZE": len(body)}
-        parser = FormParser(
-            "multipart/form-data", on_field, on_file, None, parameters.get(b"boundary"), None, in_memory
-        )
-        parser.write(body)
-        parser.finalize()
-    except (FormParserError, ValueError) as error:
-        raise Refusal(400, f"the multipart form is malformed ({error}). Send the image as the body instead") from error
-    if not uploads:
-        raise Refusal(400, f"the form has no complete field named `{FIELD}`. Put the image there")
-    return uploads[0]
+        return Upload(*file_in_form(body, content_type))
+    return Upload(*await run_in_threadpool(file_in_form, body, content_type))
 
 
 async def check_picture(data: bytes, limits: Limits) -> None:

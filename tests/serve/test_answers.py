@@ -2,6 +2,8 @@
 
 import io
 import json
+import re
+import socket
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -14,7 +16,7 @@ from starlette.applications import Starlette
 from pipeline import Detector
 from pipeline.cli import main
 from pipeline.serve import create_app
-from tests.serve.servers import metrics, running
+from tests.serve.servers import PATIENCE, answer_on, begun, metrics, running
 from tests.support import DEMO, SCENES
 
 PHOTO = SCENES[0].read_bytes()
@@ -80,6 +82,27 @@ def test_a_large_form_stays_off_the_disk(client, monkeypatch):
     assert (answer["width"], answer["height"]) == (1200, 900)
 
 
+def test_requests_may_follow_each_other_without_waiting(client):
+    length = f"Content-Length: {len(PHOTO)}"
+    second = b"POST /detect HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: 3\r\n\r\nbad"
+    with begun(client, length, body=PHOTO + second) as connection, connection.makefile("rb") as answers:
+        assert re.findall(rb"HTTP/1.1 (\d+)", answers.read()) == [b"200", b"422"]
+
+
+def test_an_offer_to_upgrade_to_http_2_is_passed_over(client):
+    """Java's client makes it by default."""
+    offer = ["Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c", "HTTP2-Settings: AAEAAEAA"]
+    with begun(client, f"Content-Length: {len(PHOTO)}", *offer, body=PHOTO) as connection:
+        assert answer_on(connection) == (200, client.post("/detect", content=PHOTO).json())
+
+
+@pytest.mark.parametrize("sent", [b"no HTTP\r\n\r\n", b"CONNECT / HTTP/1.1\r\n\r\n"])
+def test_what_is_no_request_for_it_gets_400(client, sent):
+    with socket.create_connection((client.base_url.host, client.base_url.port), PATIENCE) as connection:
+        connection.sendall(sent)
+        assert connection.recv(12) == b"HTTP/1.1 400"
+
+
 def test_a_body_in_chunks_or_under_any_type_is_taken(client):
     expected = client.post("/detect", content=PHOTO).json()
     assert client.post("/detect", content=iter([PHOTO[:999], PHOTO[999:]])).json() == expected
@@ -101,7 +124,7 @@ def test_a_body_in_chunks_or_under_any_type_is_taken(client):
         ({"files": [("file", PHOTO), ("file", PHOTO)]}, 400, "one image"),
         ({"files": {"file": PHOTO}, "data": {"conf": "0.5"}}, 400, "in the URL"),
         ({"content": PHOTO, "headers": {"Content-Type": "multipart/form-data"}}, 400, "malformed"),
-        ({"content": PHOTO, "headers": {"Content-Type": "multipart/form-data; boundary=x"}}, 400, "malformed"),
+        ({"content": PHOTO, "headers": {"Content-Type": "multipart/form-data; boundary=x"}}, 400, "form"),
         ({"content": PHOTO, "params": {"source": str(SCENES[0])}}, 400, "no option 'source'"),
         ({"content": PHOTO, "params": {"conf": "25"}}, 400, "conf"),
         ({"content": PHOTO, "params": {"conf": "nan"}}, 400, "conf"),

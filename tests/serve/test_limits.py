@@ -1,8 +1,10 @@
 """Too much, too slow, and a detector that fails."""
 
+import gc
 import io
 import socket
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -154,6 +156,45 @@ def test_all_uploads_together_have_a_limit_and_give_their_memory_back(detector, 
         wait_for(lambda: bodies.held_bytes == 0)
         assert [client.post("/detect", content=body).status_code for body in (PHOTO, b"bad")] == [200, 422]
         wait_for(lambda: bodies.held_bytes == 0)
+
+
+def as_form(field, content, end=b"\r\n--x--\r\n"):
+    head = b'--x\r\nContent-Disposition: form-data; name="%s"; filename="a.jpg"\r\n\r\n' % field
+    return head + content + end
+
+
+@pytest.mark.parametrize(
+    ("make_body", "status"),
+    [
+        pytest.param(lambda filler: PHOTO + filler, 200, id="photo"),
+        pytest.param(lambda filler: filler, 422, id="no image"),
+        pytest.param(lambda filler: PHOTO[:20] + filler, 422, id="bad header"),
+        pytest.param(lambda filler: PHOTO[:2] + b"\xff\xfe\0\2" + PHOTO[2:5000] + filler, 422, id="bad data"),
+        pytest.param(lambda filler: b"\x89PNG\r\n\x1a\n" + filler, 422, id="bad PNG"),
+        pytest.param(lambda filler: as_form(b"file", PHOTO + filler), 200, id="form"),
+        pytest.param(lambda filler: as_form(b"other", filler), 400, id="other field"),
+        pytest.param(lambda filler: as_form(b"file", filler, end=b""), 400, id="half a form"),
+    ],
+)
+def test_no_body_waits_for_the_garbage_collector(client, make_body, status):
+    body = make_body(b"\xff\xd9" + bytes(2_000_000))
+    content_type = "multipart/form-data; boundary=x" if body.startswith(b"--x") else "image/jpeg"
+
+    def post():
+        with begun(client, f"Content-Length: {len(body)}", f"Content-Type: {content_type}", body=body) as connection:
+            assert answer_on(connection)[0] == status
+
+    post()
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(8):
+            post()
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert held < 4 * len(body)  # idle threads may each remember their last piece of work
 
 
 def test_it_is_ready_only_after_the_warm_up(detector, hardware):
