@@ -9,6 +9,7 @@ from pipeline.cli import eval_tables
 from pipeline.cli.bars import stage_bars
 from pipeline.errors import command
 from pipeline.evaluation import Evaluation
+from pipeline.evaluation.figures import limits_in_words
 from pipeline.evaluation.limits import PUBLISHED_CONF, rebuilt_engine
 from pipeline.evaluation.operating import OperatingPoint
 from pipeline.evaluation.score import ClassScore, Score
@@ -115,9 +116,8 @@ class Report:
 def _caveat(evaluation: Evaluation) -> str:
     """Why a figure does not compare with published ones, and how to get one that does."""
     cause = (
-        f"{evaluation.model} was measured at conf {evaluation.highest_conf:g} with at most "
-        f"{evaluation.thresholds.max_det} detections, which lowers mAP. Published figures use conf {PUBLISHED_CONF} "
-        f"and {evaluation.comparable_max_det}."
+        f"{evaluation.model} was measured {limits_in_words(evaluation)}, which lowers mAP. "
+        f"Published figures use conf {PUBLISHED_CONF} and {evaluation.comparable_max_det} detections."
     )
     if evaluation.commands:
         return (

@@ -113,6 +113,11 @@ def evaluate_models(
             _check_outputs(outputs[index : index + 1], [run.model], Path(data), options.overwrite)  # time has passed
             write_results(outputs[index], evaluation.predictions)
         evaluations.append(evaluation)
+    if options.tile and options.conf is None:
+        message = (
+            "With tiles, precision and recall are estimates. For exact ones, run again with the %s that you choose"
+        )
+        log.info(message, option("conf"))
     if options.draw:
         report = Path(options.draw, REPORT_NAME)
         check_replaceable(report, overwrite=options.overwrite)
@@ -208,10 +213,10 @@ class _Run:
         asked = parse_conf(options.conf)
         self._conf = asked
         if asked.default is None:
-            lowest = self._baked.conf if self._baked else limits.PUBLISHED_CONF
-            self._conf = replace(asked, default=min(lowest, spec.thresholds.conf))
+            baked_conf = self._baked.conf if self._baked else 0
+            self._conf = replace(asked, default=max(limits.PUBLISHED_CONF, baked_conf))
         lowest_confs = conf_by_class(spec.names, self._conf, spec.thresholds.conf).tolist()
-        detect_confs = conf_by_class(spec.names, asked, spec.thresholds.conf).tolist()
+        detect_confs = conf_by_class(spec.names, asked, spec.thresholds.conf).clip(min=lowest_confs).tolist()
         self._confs = {
             category: ConfRange(lowest_confs[class_id], detect_confs[class_id])
             for class_id, category in self._category_of.items()

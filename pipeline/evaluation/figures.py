@@ -56,6 +56,15 @@ def conf_in_words(point: OperatingPoint | None) -> str:
     return f"at conf {point.conf:g}"
 
 
+def limits_in_words(evaluation: Evaluation) -> str:
+    """Such as "at conf 0.25 with at most 300 detections"."""
+    thresholds = evaluation.thresholds
+    conf = f"{thresholds.conf:g}"
+    if evaluation.highest_conf != thresholds.conf:
+        conf += f" to {evaluation.highest_conf:g}"
+    return f"at conf {conf} with at most {thresholds.max_det} detections"
+
+
 def conf_advice(evaluation: Evaluation) -> list[Advice]:
     """The best single threshold, then one for each class if they differ. Empty if no label was ever found."""
     score = evaluation.main_score

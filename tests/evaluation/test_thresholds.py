@@ -148,6 +148,11 @@ def test_a_conf_for_one_class_leaves_the_others_as_they_were(demo, run, tmp_path
     assert "Did you mean 'star'" in run(*words, "--conf", "stra=0.5", status=2)
 
 
+def test_a_model_exported_with_a_lower_conf_is_still_measured_at_the_published_one(exported, run, tmp_path):
+    got = run("--model", exported(DEMO, "--conf", 0.0001), "--data", yolo_dataset(tmp_path, 1), "--json")
+    assert (got["conf"], got["detect_conf"]) == (0.001, 0.001)
+
+
 def test_min_map_fails_a_job_and_still_prints_the_figures(demo, run, tmp_path, capsys):
     words = ("--model", demo, "--data", yolo_dataset(tmp_path), "--json")
     got = run(*words)

@@ -14,6 +14,7 @@ from pipeline.evaluation.figures import (
     conf_in_words,
     figure,
     largest_changes,
+    limits_in_words,
 )
 from pipeline.evaluation.mistakes import Mistakes, compare
 from pipeline.evaluation.report import charts
@@ -192,10 +193,7 @@ class _Page:
 def _warnings(evaluation: Evaluation) -> list[str]:
     warnings = []
     if not evaluation.comparable:
-        warnings.append(
-            f"Measured at conf {evaluation.highest_conf:g} with at most {evaluation.thresholds.max_det} detections, "
-            "so mAP is lower than published figures would be."
-        )
+        warnings.append(f"Measured {limits_in_words(evaluation)}, so mAP is lower than a published figure would be.")
     if evaluation.failures:
         warnings.append(f"Left out: {counted(len(evaluation.failures), 'image')} that could not be used.")
     if evaluation.truncated:
