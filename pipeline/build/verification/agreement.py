@@ -121,7 +121,7 @@ class Agreement:
         """The tightest limits that these results keep."""
         all_gaps = (self.score_gaps, self.box_gaps, self.detail_gaps)
         score, box, detail = (float(np.quantile(gaps or [0], 1 - STRAY_SHARE, method="lower")) for gaps in all_gaps)
-        return Limits(score, box, detail, float(np.mean(self.other_class or [0])))
+        return Limits(score, box, detail, float(np.mean(self.other_class or [False])))
 
     def figures(self) -> str:
         """The typical gaps, each before its limit, and the counts."""
