@@ -13,8 +13,8 @@ import numpy as np
 
 from pipeline import sources
 from pipeline.errors import ImageError, PipelineError, require
-from pipeline.evaluation.yolo import _image_files
-from pipeline.evaluation.yolo_settings import is_settings_file, read_settings
+from pipeline.evaluation.yolo import training_images
+from pipeline.evaluation.yolo_settings import is_settings_file
 from pipeline.geometry import place, resize
 from pipeline.images import decode
 from pipeline.results import Failure
@@ -38,7 +38,7 @@ def list_media(source: Path) -> Media:
     if source.is_dir():
         return _list_folder(source)
     if is_settings_file(source):
-        return Media(_dataset_images(source), [])
+        return Media([str(file) for file in training_images(source)], [])
     path = str(source.absolute())  # a bare number would be a webcam
     if is_video(path):
         return Media([], [path])
@@ -97,13 +97,6 @@ def _list_folder(folder: Path) -> Media:
         else:
             media.videos.append(entry)
     return media
-
-
-def _dataset_images(path: Path) -> list[str]:
-    """The training images. Calibrating on those that `eval` scores would flatter INT8."""
-    settings = read_settings(path)
-    split = next((key for key in settings.fields if key.casefold() == "train" and settings.fields[key]), None)
-    return [str(file) for file in _image_files(settings.image_sources(split), path)]
 
 
 def _readable_frames(videos: Sequence[str], canvas: Canvas) -> Iterator[Callable[[], np.ndarray]]:
