@@ -13,7 +13,7 @@ from pipeline import Detector
 from pipeline.backends import tiled
 from pipeline.errors import ImageError
 from pipeline.results import Failure
-from tests.support import DEMO, assert_same, iou
+from tests.support import DEMO, assert_same, iou, photos
 from tests.video import clips
 
 WIDTH = 760
@@ -182,3 +182,64 @@ def test_250_megapixels_stay_within_the_memory_bound(demo_model, drawing, monkey
     assert_finds(found, labels[labels[:, 4] == 0] * [4, 4, 4, 4, 1] + corner)
     assert peak < 900e6  # its pixels take 750e6
     assert sum(gpu_bytes) < 100e6
+
+
+@pytest.mark.gpu
+def test_an_array_on_the_gpu_is_cut_where_it_lies(exported, tuned, drawing):
+    torch = pytest.importorskip("torch")
+    pixels, labels = drawing
+    planes = torch.from_numpy(np.ascontiguousarray(pixels.transpose(2, 0, 1))).cuda()
+    with Detector(tuned(exported(DEMO)), tile=True, conf=0.5) as detector:
+        assert_finds(detector(planes.permute(1, 2, 0)), labels)
+
+
+def on_seams(model):
+    """Each sure object of some photos: as found in its photo alone, as found with tiles, and the photo's left edge.
+
+    For the tiles, the photos lie in a strip, each with a seam through its middle.
+    """
+    strip = np.full((640, 128 + 512 * 12, 3), 114, np.uint8)
+    lefts = range(256, 5400, 1024)
+    with Detector(model) as plain:
+        alone = []
+        for path in photos(60):
+            photo = np.full((640, 640, 3), 114, np.uint8)
+            pixels = cv2.imread(str(path))
+            photo[: pixels.shape[0], : pixels.shape[1]] = pixels
+            found = plain(photo)
+            on_seam = (found.xyxy[:, 0] < 250) & (found.xyxy[:, 2] > 390)
+            if (on_seam & (found.confidence > 0.85)).any():
+                left = lefts[len(alone)]
+                strip[:, left : left + 640] = photo
+                alone.append(found)
+            if len(alone) == len(lefts):
+                break
+    with Detector(model, tile=True) as detector:
+        tiled_result = detector(strip)
+    pairs = []
+    for found, left in zip(alone, lefts, strict=False):
+        for index in np.flatnonzero(found.confidence > 0.85):
+            nearest = iou(found.xyxy[index] + [left, 0, left, 0], tiled_result.xyxy).argmax()
+            pairs.append((found[[index]], tiled_result[[nearest]], left))
+    assert len(pairs) >= 4
+    return pairs
+
+
+def test_masks_on_seams_are_those_of_the_photo_alone(runnable):
+    overlaps = []
+    for expected, found, left in on_seams(runnable("yolov8n-seg.pt")):
+        mask = found.mask[0]
+        shared = (mask[:, left : left + 640] & expected.mask[0]).sum()
+        overlaps.append(shared / (mask.sum() + expected.mask.sum() - shared))
+    print(np.round(overlaps, 2))
+    assert np.median(overlaps) > 0.85
+
+
+def test_keypoints_on_seams_are_those_of_the_photo_alone(runnable):
+    errors = []
+    for expected, found, left in on_seams(runnable("yolo11n-pose.pt")):
+        visible = expected.keypoints[0, :, 2] > 0.8
+        distances = np.linalg.norm(found.keypoints[0, :, :2] - [left, 0] - expected.keypoints[0, :, :2], axis=1)
+        errors.append(distances[visible].mean() / np.linalg.norm(expected.xyxy[0, 2:] - expected.xyxy[0, :2]))
+    print(np.round(errors, 3))
+    assert np.median(errors) < 0.04
