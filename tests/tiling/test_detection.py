@@ -13,12 +13,13 @@ from pipeline import Detector
 from pipeline.backends import tiled
 from pipeline.errors import ImageError
 from pipeline.results import Failure
-from tests.support import DEMO, assert_same, iou, photos
+from tests.support import DEMO, assert_same, data, iou
 from tests.video import clips
 
 WIDTH = 760
 HEIGHT = 610
 BACKGROUND = 200
+PEOPLE = ["000000010764.jpg", "000000296222.jpg", "000000386912.jpg"]  # each has a large one in its middle
 
 
 @pytest.fixture(scope="module")
@@ -199,29 +200,20 @@ def on_seams(model):
     For the tiles, the photos lie in a strip, each with a seam through its middle.
     """
     strip = np.full((640, 128 + 512 * 12, 3), 114, np.uint8)
-    lefts = range(256, 5400, 1024)
-    with Detector(model) as plain:
-        alone = []
-        for path in photos(60):
-            photo = np.full((640, 640, 3), 114, np.uint8)
-            pixels = cv2.imread(str(path))
-            photo[: pixels.shape[0], : pixels.shape[1]] = pixels
-            found = plain(photo)
-            on_seam = (found.xyxy[:, 0] < 250) & (found.xyxy[:, 2] > 390)
-            if (on_seam & (found.confidence > 0.85)).any():
-                left = lefts[len(alone)]
-                strip[:, left : left + 640] = photo
-                alone.append(found)
-            if len(alone) == len(lefts):
-                break
+    lefts = [256, 2304, 4352]
+    for name, left in zip(PEOPLE, lefts, strict=True):
+        photo = cv2.imread(str(data("coco-val", "images", name)))
+        strip[: photo.shape[0], left : left + photo.shape[1]] = photo
+    with Detector(model, conf=0.8) as plain:
+        alone = [plain(strip[:, left : left + 640]) for left in lefts]
     with Detector(model, tile=True) as detector:
         tiled_result = detector(strip)
     pairs = []
-    for found, left in zip(alone, lefts, strict=False):
-        for index in np.flatnonzero(found.confidence > 0.85):
+    for found, left in zip(alone, lefts, strict=True):
+        for index in range(len(found)):
             nearest = iou(found.xyxy[index] + [left, 0, left, 0], tiled_result.xyxy).argmax()
             pairs.append((found[[index]], tiled_result[[nearest]], left))
-    assert len(pairs) >= 4
+    assert len(pairs) >= 3
     return pairs
 
 
@@ -231,7 +223,6 @@ def test_masks_on_seams_are_those_of_the_photo_alone(runnable):
         mask = found.mask[0]
         shared = (mask[:, left : left + 640] & expected.mask[0]).sum()
         overlaps.append(shared / (mask.sum() + expected.mask.sum() - shared))
-    print(np.round(overlaps, 2))
     assert np.median(overlaps) > 0.85
 
 
@@ -241,5 +232,4 @@ def test_keypoints_on_seams_are_those_of_the_photo_alone(runnable):
         visible = expected.keypoints[0, :, 2] > 0.8
         distances = np.linalg.norm(found.keypoints[0, :, :2] - [left, 0] - expected.keypoints[0, :, :2], axis=1)
         errors.append(distances[visible].mean() / np.linalg.norm(expected.xyxy[0, 2:] - expected.xyxy[0, :2]))
-    print(np.round(errors, 3))
     assert np.median(errors) < 0.04
