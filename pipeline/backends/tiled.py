@@ -130,7 +130,7 @@ class Tiler:
                 # The file is read again later: an uncompressed one must not wait in memory for its turn.
                 with self._memory.hold(Path(item).stat().st_size):
                     return self._decoded_size(decode.read(item))
-            header = identify(item) if isinstance(item, bytes) else item
+            header: Any = identify(item) if isinstance(item, bytes) else item
             height, width = header.shape[:2] if hasattr(header, "shape") else (header.height, header.width)
             if width * height <= MAX_PIXELS:
                 return 3 * width * height

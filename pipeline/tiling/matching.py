@@ -41,7 +41,7 @@ def match(sightings: Sightings, margin: float) -> np.ndarray:
     first = first[across_views]
     second = second[across_views]
 
-    is_cut = sightings.cut.any(axis=1)
+    is_cut = np.logical_or.reduce(sightings.cut, axis=1)
     iou = _shared_iou(sightings, first, second, margin)
     alike = np.flatnonzero(iou > np.where(is_cut[first] | is_cut[second], _MIN_IOU_IF_CUT, _MIN_IOU))
     # Scores count too, or a faint duplicate could take the place of the detection that it duplicates.

@@ -1,5 +1,7 @@
 """A picture's tiles as views of its pixels, on the host or the GPU. Nothing is copied."""
 
+from typing import Any
+
 import numpy as np
 
 from pipeline.images.pictures import DeviceImage
@@ -9,8 +11,8 @@ _X_REVERSED = (2, 3, 6, 7)
 _Y_REVERSED = (3, 4, 7, 8)
 
 
-def cut(picture: np.ndarray | DeviceImage, views: np.ndarray) -> list[np.ndarray] | list[DeviceImage]:
-    """The parts of an HWC array or a `DeviceImage` in `views` [V,4]: x1, y1, x2, y2 in the upright picture."""
+def cut(picture: np.ndarray | DeviceImage, views: np.ndarray) -> list[Any]:
+    """The parts of an HWC array or a `DeviceImage`, of the same type. `views` [V,4] are upright x1, y1, x2, y2."""
     if isinstance(picture, np.ndarray):
         return [picture[top:bottom, left:right] for left, top, right, bottom in views.tolist()]
 

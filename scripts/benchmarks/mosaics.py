@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
+from pipeline.backends.inputs import load_pixels
+
 _GREY = 114
 _GAPS = (16, 64)  # the least and the most pixels between photos
 
@@ -83,7 +85,7 @@ def paint(placed: list[Photo], photos: Path, size: tuple[int, int]) -> np.ndarra
     """One mosaic's BGR pixels."""
     mosaic = np.full((size[1], size[0], 3), _GREY, np.uint8)
     for photo in placed:
-        pixels = cv2.imread(str(photos / photo.entry["file_name"]))
+        pixels = load_pixels(str(photos / photo.entry["file_name"]), None)
         rows = slice(photo.top, photo.top + photo.height)
         columns = slice(photo.left, photo.left + photo.width)
         mosaic[rows, columns] = cv2.resize(pixels, (photo.width, photo.height))

@@ -18,6 +18,7 @@ import numpy as np
 from pipeline import Detector
 from pipeline.backends import describe, open_backend
 from pipeline.backends.base import BackendOptions
+from pipeline.backends.inputs import load_pixels
 from pipeline.bench.timing import milliseconds, repeat
 from pipeline.geometry import letterbox
 from pipeline.results import BatchResult, Detections, ImageRows
@@ -126,7 +127,7 @@ def engine_alone(setup: Setup) -> Figures:
     from pipeline.bench.engine import time_engine
 
     canvas = describe(setup.engine).canvas
-    picture = cv2.imread(files(setup.jpegs())[0])
+    picture = load_pixels(files(setup.jpegs())[0], None)
     tiles = np.stack([letterbox(tile, canvas)[0] for tile in cut(picture, _LARGE_GRID.views[1:33])])
     timing = time_engine(setup.engine, open_gpu(0), batch=None, shapes={}, photos=tiles, seconds=1, layers=False)
     return {"backend": timing.backend, "shapes": timing.shapes, "tiles_per_second": round(timing.images_per_second)}
@@ -177,7 +178,7 @@ def sahi_on_gpu(setup: Setup) -> Figures:
     """SAHI on one picture at each batch size, and then on each distinct picture at the best."""
     paths = files(setup.jpegs())[:_DISTINCT_JPEGS]
     sahi = Sahi(setup.peer_engine, CONF)
-    sahi(cv2.imread(paths[0])[: 2 * TILE, : 2 * TILE])
+    sahi(load_pixels(paths[0], None)[: 2 * TILE, : 2 * TILE])
     ms_by_batch = {}
     for batch in _PEER_BATCHES:
         sahi.warm_up(batch)
@@ -241,19 +242,23 @@ def cpu_speed(setup: Setup) -> Figures:
 
 def merging(setup: Setup) -> Figures:
     """Processor time to merge the boxes of a 24-megapixel mosaic, and those of many laid side by side."""
-    picture = cv2.imread(files(setup.jpegs())[0])
+    picture = load_pixels(files(setup.jpegs())[0], None)
     with Detector(setup.onnx, conf=CONF) as detector:
         found: list[Any] = list(detector.stream(cut(picture, _LARGE_GRID.views)))
     figures = {}
-    for copies in (1, 10, 100, 200):
+    for copies in (1, 10, 55, 200):
         grid = _side_by_side(_LARGE_GRID, copies)
         views = found[:1] + found[1:] * copies
         stops = np.cumsum([len(view) for view in views]).tolist()
         rows = [ImageRows(stop - len(view), stop, 0, 0, False) for view, stop in zip(views, stops, strict=True)]
-        arrays = [
-            np.concatenate([getattr(view, name) for view in views]) for name in ("xyxy", "confidence", "class_id")
-        ]
-        merge = partial(merge_views, BatchResult(detector.names, list(rows), *arrays), rows, grid, False)
+        batch = BatchResult(
+            detector.names,
+            list(rows),
+            xyxy=np.concatenate([view.xyxy for view in views]),
+            confidence=np.concatenate([view.confidence for view in views]),
+            class_id=np.concatenate([view.class_id for view in views]),
+        )
+        merge = partial(merge_views, batch, rows, grid, agnostic=False)
         figures[f"ms for {stops[-1]} boxes"] = round(float(np.median(repeat(partial(_cpu_ms, merge), 0.5))), 2)
     return figures
 
@@ -276,6 +281,7 @@ def _score(setup: Setup, labels: Path, images: Path | None, detect: Callable[[li
     """The figures of `eval`, for the detections of either side."""
     from pipeline.evaluation.categories import choose_categories, match_classes
     from pipeline.evaluation.evaluate import read_dataset
+    from pipeline.evaluation.operating import ConfRange
     from pipeline.evaluation.predictions import Prediction
     from pipeline.evaluation.score import score
 
@@ -284,7 +290,7 @@ def _score(setup: Setup, labels: Path, images: Path | None, detect: Callable[[li
     category_of = match_classes(dataset, categories, describe(setup.onnx).names, setup.onnx, False)
     results = detect([str(sample.path) for sample in dataset.samples])
     predictions = [Prediction(*pair, category_of) for pair in zip(dataset.samples, results, strict=True)]
-    boxes = score(dataset, categories, predictions, "boxes")
+    boxes = score(dataset, dict.fromkeys(categories, ConfRange(0, CONF)), predictions, "boxes")
     return {"pictures": len(predictions), "mAP50-95": boxes.map50_95, "mAP50": boxes.map50}
 
 
