@@ -36,7 +36,7 @@ _EVERYTHING = (_ANY_DEPTH, "*")
 # What is passed over
 _HIDDEN = "hidden file"
 _OTHER = "other file"
-_DRAWING = "earlier drawing"
+_DRAWING = "earlier drawing"  # or crop, or image of a dataset
 _REPEATED = "repeated folder"
 
 
@@ -63,7 +63,7 @@ def find(sources: Sequence[str | os.PathLike[str]], *, videos: bool = True, draw
         if os.path.isdir(source):
             listing.inputs += search.run(_Glob(source, _EVERYTHING))
         elif os.path.lexists(source):
-            listing.inputs.append(_as_file(source))
+            listing.inputs.append(as_file(source))
         elif is_url(source) or not _WILDCARD.search(source):
             listing.inputs.append(source)
         else:
@@ -147,7 +147,7 @@ class _Search:
                 if matches and name != ownership.MANIFEST:
                     self._passed_over[_HIDDEN] += 1
             elif not _is_folder(entry):
-                file = path if folder else _as_file(name)
+                file = path if folder else as_file(name)
                 if matches and not rest and self._takes(file):
                     yield file
             elif any_depth and entry.is_symlink() and self._leads_inside(path):
@@ -178,7 +178,7 @@ class _Search:
     def _takes(self, path: str) -> bool:
         """Whether a file is an input. One that is not is counted."""
         is_media = (
-            path.lower().endswith(IMAGE_SUFFIXES) or (self._takes_videos and is_video(path)) or _starts_as_image(path)
+            path.lower().endswith(IMAGE_SUFFIXES) or (self._takes_videos and is_video(path)) or starts_as_image(path)
         )
         if not is_media:
             self._passed_over[_OTHER] += 1
@@ -213,11 +213,17 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-def _as_file(path: str) -> str:
+def is_plain_image_name(path: str) -> bool:
+    """Whether a name says by itself that it is one image, and no folder or glob."""
+    return path.lower().endswith(IMAGE_SUFFIXES) and not _WILDCARD.search(path)
+
+
+def as_file(path: str) -> str:
+    """The source for a file's path."""
     return os.path.join(os.curdir, path) if path.isdecimal() else path  # a bare number would be a webcam
 
 
-def _starts_as_image(path: str) -> bool:
+def starts_as_image(path: str) -> bool:
     """For files whose name does not say so, such as downloads without a suffix."""
     if path.lower().endswith(_LABEL_SUFFIXES) or not os.path.isfile(path):
         return False

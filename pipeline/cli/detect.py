@@ -7,10 +7,11 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from pipeline.cli.arguments import add_overwrite_argument, class_list, positive
+from pipeline.cli.arguments import add_conf_argument, add_overwrite_argument, add_tile_arguments, class_list, positive
 from pipeline.errors import PipelineError, naming
 from pipeline.gpu.device import wake
 from pipeline.job.options import FORMAT_NAMES, JobOptions
@@ -20,27 +21,49 @@ from pipeline.spec import BIT_DEPTHS
 _MODEL_SUFFIXES = (".onnx", *ENGINE_SUFFIXES, *CHECKPOINT_SUFFIXES)
 
 
+EXAMPLES = {
+    "a folder of photos, with boxes drawn": "photos/ --model best.pt --out results.jsonl --draw drawn/",
+    "labels to correct and train on": "photos/ clip.mp4 --model best.pt --format yolo --out labels/ --stride 30",
+    "count what crosses a line": "road.mp4 --model best.pt --line 0,400,1280,400 --counts counts.json -o tracks.csv",
+    "small objects in large pictures": "survey/ --model best.pt --tile --out results.jsonl",
+}
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("sources", nargs="+", metavar="SOURCE", help="an image, a video, a folder, a glob, a stream's URL or a webcam")
-    add("--model", type=Path, metavar="FILE", help="an engine or an ONNX file (default: the newest in ./weights)")
+    add("sources", nargs="*", metavar="SOURCE", help="an image, a video, a folder, a glob, a stream's URL or a webcam")
+    add("--model", type=Path, metavar="FILE", help="a .pt, .onnx or .engine file (default: the newest in ./weights)")
 
     output = parser.add_argument_group("output")
     add = output.add_argument
     add("--out", "-o", type=Path, metavar="FILE", help="where results go (default: stdout); a folder for yolo")
     add("--format", choices=FORMAT_NAMES, help="default: jsonl, or csv for --out X.csv")
     add("--draw", type=Path, metavar="DIR", help="write the inputs here with their detections drawn on")
+    add("--crops", type=Path, metavar="DIR", help="save each object here as a JPEG, in a folder for its class")
+    add("--labels-only", action="store_true", help="for yolo and coco-dataset: save no images or video frames")
     add("--resume", action="store_true", help="continue the job that was writing --out")
     add_overwrite_argument(output)
 
-    add = parser.add_argument_group("what to keep (default: as exported)").add_argument
-    add("--conf", type=float, metavar="C", help="the score to exceed")
+    keep = parser.add_argument_group("what to keep (default: as exported)")
+    add = keep.add_argument
+    add_conf_argument(keep)
     add("--iou", type=float, metavar="T", help="the overlap above which the lesser of two boxes is dropped")
     add("--max-det", type=int, metavar="N", help="the most objects per image")
     add("--agnostic", action=argparse.BooleanOptionalAction, help="let boxes of different classes suppress each other")
     add("--classes", type=class_list, metavar="A,B", help="names or numbers, such as person,car")
 
-    add = parser.add_argument_group("input").add_argument
+    add = parser.add_argument_group("tracking and counting").add_argument
+    add("--track", action="store_true", help="give each object a track_id that it keeps from frame to frame")
+    add_region = partial(add, type=_coordinates, action="append", default=[])
+    add_region("--line", metavar="X1,Y1,X2,Y2", help="count the objects that cross this line; may be repeated")
+    add_region("--zone", metavar="X1,Y1,X2,Y2,X3,Y3,...", help="count the objects in this polygon; may be repeated")
+    add("--counts", type=Path, metavar="FILE", help="write the totals of lines and zones here, as JSON")
+    add("--fps", type=float, metavar="RATE", help="the frame rate of a folder of images (default: 30)")
+
+    inputs = parser.add_argument_group("input")
+    add = inputs.add_argument
+    add("--files-from", type=Path, metavar="FILE", help="a list of inputs, one on each line; - reads stdin")
+    add_tile_arguments(inputs)
     add("--stride", type=positive, default=1, metavar="N", help="use every Nth frame of a video")
     add("--bit-depth", type=int, choices=BIT_DEPTHS, metavar="BITS", help="the bits in use in 16-bit images")
 
@@ -118,11 +141,23 @@ def _stdout() -> Iterator[BinaryIO]:
             stream.close()
 
 
+def _coordinates(text: str) -> list[float]:
+    try:
+        return [float(word) for word in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not numbers with commas between, such as 0,400,1280,400"
+        ) from None
+
+
 def _device(text: str) -> str | int | list[int]:
     """Parse the value of --device."""
     if text in ("auto", "cpu", "all"):
         return text
-    numbers = [int(word) for word in text.split(",") if word.strip().isdecimal()]
+    if text == "cuda":
+        return 0
+    words = [word.strip().removeprefix("cuda:") for word in text.split(",")]
+    numbers = [int(word) for word in words if word.isdecimal()]
     if len(set(numbers)) != text.count(",") + 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not auto, cpu, all, or different GPU numbers such as 0,1")
     return numbers if len(numbers) > 1 else numbers[0]

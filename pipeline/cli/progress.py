@@ -8,9 +8,10 @@ from collections import Counter
 
 from pipeline.cli.bars import Bar, can_show_bar
 from pipeline.job.options import JobOptions
-from pipeline.job.summary import JobObserver, JobSummary
+from pipeline.job.summary import MOST_SHRINKING, JobObserver, JobSummary
 from pipeline.results import Detections, Failure, Result
 from pipeline.text import counted, printable
+from pipeline.video import CameraLost
 
 log = logging.getLogger("pipeline")
 _MOST_LINES = 50  # of findings, or of failures that have a record elsewhere, before the rest are only counted
@@ -29,7 +30,7 @@ class TerminalReport(JobObserver):
     def __init__(self, show_findings: bool, show_bar: bool, results_on_stdout: bool) -> None:
         self._results_on_stdout = results_on_stdout
         self._show_findings = show_findings
-        self._show_bar = show_bar and can_show_bar()
+        self.shows_progress = show_bar and can_show_bar()
         self._summary = JobSummary()
         self._results = 0
         self._failures = 0
@@ -41,21 +42,23 @@ class TerminalReport(JobObserver):
     def __enter__(self) -> "TerminalReport":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if self._bar:
             self._bar.close()
+        if kind is KeyboardInterrupt and self._summary.is_live:
+            self._say_counts()
 
     def started(self, summary: JobSummary) -> None:
         self._summary = summary
         has_noisy_libraries = summary.has_video or summary.backend is None
         if self._results_on_stdout and has_noisy_libraries and sys.stdout is sys.__stdout__:
             os.dup2(2, 1)  # for good, since C flushes its buffer only when the process ends
-        if self._show_bar:
+        if self.shows_progress:
             self._bar = Bar(summary.inputs, above_stdout=self._show_findings)
         self._start = time.perf_counter()
 
     def add(self, result: Result) -> None:
-        if isinstance(result, Failure):
+        if isinstance(result, Failure) and not isinstance(result, CameraLost):  # whose reader has said so
             self._failures += 1
             if self._failures <= _MOST_LINES or not self._summary.records_errors:
                 log.warning("%s", printable(f"{result.source}: {result.error}"))
@@ -78,24 +81,41 @@ class TerminalReport(JobObserver):
         if self._show_findings:
             print(printable(f"In all: {_listed(self._classes)}"))
         log.info("%s", _totals(summary))
+        self._say_counts()
+        if summary.shrunk:
+            pictures = counted(summary.shrunk, "frame" if summary.frames and not summary.images else "picture")
+            message = (
+                "The model saw %s shrunk more than %d times, so small objects may be missed. To find them, add --tile"
+            )
+            log.info(message, pictures, MOST_SHRINKING)
         skipped = [counted(number, kind) for kind, number in summary.passed_over.items() if number]
         if skipped:
-            log.info("Passed over %s", ", ".join(skipped))
+            log.info("Skipped %s", ", ".join(skipped))
         if self._show_findings:
             log.info("For every box of every input, add --out results.jsonl or pipe the output")
-        places = dict.fromkeys(str(place) for place in (options.out, options.draw) if place)
+        places = dict.fromkeys(
+            str(place) for place in (options.out, options.draw, options.crops, options.counts) if place
+        )
         if places:
             log.info("Wrote %s", " and ".join(places))
 
-        where = f"in {summary.errors_path or 'stdout'}"
+        where = f"in {summary.errors_path}" if summary.errors_path else "in the output"
         if summary.truncated:
             marks = "" if self._show_findings else f' (marked "truncated" {where})'
             results = counted(summary.truncated, "result")
             message = "warning: %s reached a limit of the model, so objects that score low may be missing%s. %s"
             log.warning(message, results, marks, summary.truncation_fix)
         if summary.failed:
-            reasons = where if summary.records_errors else "above"
-            log.warning("%s failed; the reasons are %s", counted(summary.failed, "input"), reasons)
+            reasons = f'See the "error" entries {where}' if summary.records_errors else "See the messages above"
+            log.warning("%s failed. %s", counted(summary.failed, "input"), reasons)
+
+    def _say_counts(self) -> None:
+        """Say the totals of lines and zones, and how often cameras went away."""
+        summary = self._summary
+        for sentence in summary.counts.describe() if summary.counts else ():
+            log.info("%s", sentence)
+        if summary.outages:
+            log.info("Cameras went away %s", counted(summary.outages, "time"))
 
     def _print_findings(self, found: Detections, is_tick: bool) -> None:
         classes = Counter(found.class_name)

@@ -16,6 +16,7 @@ from pipeline.cluster.connection import connected
 from pipeline.cluster.stores import File, Input, expand
 from pipeline.cluster.worker import Worker, WorkerSettings
 from pipeline.errors import PipelineError, require
+from pipeline.models.cache import runnable_model
 from pipeline.models.files import is_engine
 from pipeline.results import Failure, Result
 from pipeline.spec import sidecar_path
@@ -37,32 +38,49 @@ def stream(
     address: str | None = None,
     *,
     stride: int = 1,
+    track: bool = False,
+    lines: Sequence[Any] = (),
+    zones: Sequence[Any] = (),
 ) -> Generator[Result, None, None]:
     """Yield what `Detector(model, **detector_options).stream(sources)` does, from a `Detector` on each GPU.
 
     Args:
         sources: files, and URIs of objects or folders in any store that pyarrow reads, such as s3://bucket/photos.
-        model: an engine, or an ONNX file, which gets one CPU worker on each machine.
+        model: as for `Detector`. An ONNX file gets one CPU worker on each machine. See `model_for_workers`.
         detector_options: keywords for each `Detector`, such as {"conf": 0.5}.
         devices: "all", or the numbers of this machine's GPUs.
         address: the HOST:PORT of a Ray cluster, or "auto". Without it, a private Ray runs for the length of the job.
-        stride: use every Nth frame of a video.
+        stride, track, lines, zones: as for `Detector.stream`. Only videos can be tracked.
 
     Raises:
         PipelineError: at once, if the arguments do not go together or a store cannot be listed; while iterating, if
             Ray cannot start, or a worker cannot load the model or keeps dying.
     """
-    require("ray", "ray")
-    path = Path(model)
+    path = model_for_workers(model, devices, address, (detector_options or {}).get("batch"))
     if address == "local":
         address = None
     gpus = choose_gpus(path, devices, address)
     if address is not None:
         check_address(address)
     inputs = expand(sources)
+    stream_options = {"stride": stride, "track": track, "lines": lines, "zones": zones}
+    tracks = track or len(lines) or len(zones)
+    if tracks and any(isinstance(entry, File) and not entry.is_video for entry in inputs):
+        raise PipelineError("Ray shares images out among workers, so it tracks only videos. Use one device for images.")
     files = {file.name: file.read_bytes() for file in (path, sidecar_path(path)) if file.exists()}
-    settings = WorkerSettings(path.name, files, detector_options or {}, stride, errors.current_spelling())
+    settings = WorkerSettings(path.name, files, detector_options or {}, stream_options, errors.current_spelling())
     return _run(inputs, settings, is_engine(path), gpus, address)
+
+
+def model_for_workers(
+    model: str | os.PathLike[str], devices: Devices, address: str | None, batch: int | None = None
+) -> Path:
+    """The ONNX file or engine to send to the workers. A checkpoint is exported, and built for this machine's GPU."""
+    require("ray", "ray")
+    device: object = "cpu" if devices == "cpu" else "auto"
+    if not isinstance(devices, str) and len(devices) and address in (None, "local"):
+        device = devices[0]
+    return runnable_model(model, device, batch=batch)
 
 
 def _run(

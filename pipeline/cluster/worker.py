@@ -17,7 +17,7 @@ from pipeline.concurrency import look_ahead
 from pipeline.detector import Detector
 from pipeline.errors import PipelineError, options_spelled, require
 from pipeline.images.pages import holds_pages
-from pipeline.results import Failure, Result
+from pipeline.results import Detections, Failure, Result
 
 _READERS = 64  # requests in flight to an object store, each of which takes tens of milliseconds
 _RESULTS_PER_ROW = 1024
@@ -29,7 +29,7 @@ class WorkerSettings:
     model: str  # one of `files`
     files: dict[str, bytes]  # the model and its sidecar, so that machines need not have them
     detector_options: dict[str, Any]
-    stride: int
+    stream_options: dict[str, Any]  # for videos
     spelling: Callable[[str, object], str]  # how the caller writes options, for messages
 
 
@@ -117,7 +117,9 @@ class Worker:
             yield from self._detect_in_frames(copy, fetched.entry.source)
 
     def _detect_in_frames(self, path: Path, source: str | None) -> Iterator[Result]:
-        for result in self._detector().stream([path], stride=self._settings.stride):
+        for result in self._detector().stream([path], **self._settings.stream_options):
+            if isinstance(result, Detections):
+                result.overlay = None  # only for drawing, and larger than the rest
             result.source = source
             yield result
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from pipeline.classes import Conf
 from pipeline.errors import PipelineError, option
 
-FormatName = Literal["jsonl", "csv", "coco", "yolo"]
+FormatName = Literal["jsonl", "csv", "coco", "coco-dataset", "yolo", "mot"]
 FORMAT_NAMES = get_args(FormatName)
 
 
@@ -18,26 +19,33 @@ class JobOptions:
 
     Attributes:
         sources: images, videos, folders, globs, URLs of streams, and webcams.
-        model: an engine or an ONNX file; by default the newest that fits in ./weights.
+        model: a checkpoint, an ONNX file or an engine; by default the newest that fits in ./weights.
         out: the file for the results, or the folder for YOLO labels.
         format: by default "csv" for an `out` that ends in .csv, and else "jsonl".
         draw: a folder for the inputs with their detections drawn on.
         resume: continue the job that was writing `out`.
         overwrite: also replace files that we did not write, that have been changed, or whose job is unfinished.
-        conf, iou, max_det, agnostic, classes, batch, bit_depth, decoder: as for `Detector`.
+        conf, iou, max_det, agnostic, classes, batch, bit_depth, decoder, tile, tile_overlap: as for `Detector`.
         stride: use every Nth frame of a video.
         device: "auto", "cpu", a GPU's number, a list of them, or "all".
         ray: the address of a Ray cluster to run on.
+        files_from: a text file with one more input on each line, or "-" for stdin.
+        crops: a folder for a JPEG of each object.
+        labels_only: write a dataset's labels without its images or frames.
+        track: give each object a `track_id`. Lines, zones and the format "mot" imply it.
+        line, zone: where to count, as `Detector.stream` takes its `lines` and `zones`.
+        counts: a JSON file for the totals at those.
+        fps: the rate at which the images of a tracked folder were taken.
     """
 
-    sources: Sequence[str]
+    sources: Sequence[str] = ()
     model: Path | None = None
     out: Path | None = None
     format: FormatName | None = None
     draw: Path | None = None
     resume: bool = False
     overwrite: bool = False
-    conf: float | None = None
+    conf: Conf = None
     iou: float | None = None
     max_det: int | None = None
     agnostic: bool | None = None
@@ -48,21 +56,49 @@ class JobOptions:
     batch: int | None = None
     decoder: str = "auto"
     ray: str | None = None
+    files_from: Path | None = None
+    crops: Path | None = None
+    labels_only: bool = False
+    tile: bool | int | None = None
+    tile_overlap: float | None = None
+    track: bool = False
+    line: Sequence[Any] = ()
+    zone: Sequence[Any] = ()
+    counts: Path | None = None
+    fps: float | None = None
 
     def __post_init__(self) -> None:
         sources: Any = self.sources
         if isinstance(sources, str | os.PathLike):
             sources = [sources]
         object.__setattr__(self, "sources", tuple(map(os.fspath, sources)))
-        for name in ("model", "out", "draw"):
+        for name in ("model", "out", "draw", "files_from", "crops", "counts"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, Path(getattr(self, name)))
-        if not self.sources:
+        if not (self.sources or self.files_from):
             raise PipelineError("there is nothing to detect in. Name an image, a video or a folder.")
         if self.format not in (None, *FORMAT_NAMES):
             raise PipelineError(f"{option('format')} must be one of {', '.join(FORMAT_NAMES)}, not {self.format!r}.")
         if self.stride < 1:
             raise PipelineError(f"{option('stride')} must be at least 1, not {self.stride}.")
+        if self.counts and not self.has_regions:
+            fix = f"Add {option('line')} or {option('zone')}"
+            raise PipelineError(f"{option('counts')} holds what was counted at lines and in zones. {fix}.")
+        if self.fps is not None and not self.tracks:
+            raise PipelineError(f"{option('fps')} is for tracking. Add {option('track', True)}, or leave it out.")
+        if self.labels_only and self.format not in ("yolo", "coco-dataset"):
+            datasets = f"{option('format', 'yolo')} and {option('format', 'coco-dataset')}"
+            raise PipelineError(f"{option('labels_only', True)} is for {datasets}. Leave it out.")
+
+    @property
+    def has_regions(self) -> bool:
+        """Whether there is a line or a zone to count at."""
+        return len(self.line) + len(self.zone) > 0
+
+    @property
+    def tracks(self) -> bool:
+        """Whether objects are tracked."""
+        return self.track or self.has_regions or self.format == "mot"
 
     @property
     def format_name(self) -> FormatName:
@@ -76,11 +112,22 @@ class JobOptions:
         """Whether the job is spread over several devices or machines."""
         return self.ray is not None or self.device == "all" or isinstance(self.device, list)
 
-    def thresholds(self) -> dict[str, Any]:
-        """The keywords of `Detector` that override the model's thresholds."""
-        return {"conf": self.conf, "iou": self.iou, "max_det": self.max_det, "agnostic": self.agnostic}
-
     def detector_options(self) -> dict[str, Any]:
         """All keywords of `Detector` but the device."""
-        others = {"classes": self.classes, "batch": self.batch, "bit_depth": self.bit_depth, "decoder": self.decoder}
-        return self.thresholds() | others
+        names = (
+            "conf",
+            "iou",
+            "max_det",
+            "agnostic",
+            "classes",
+            "batch",
+            "bit_depth",
+            "decoder",
+            "tile",
+            "tile_overlap",
+        )
+        return {name: getattr(self, name) for name in names}
+
+    def tracking_options(self) -> dict[str, Any]:
+        """The keywords of `Detector.stream` for tracking, but for `fps`."""
+        return {"track": self.tracks, "lines": self.line, "zones": self.zone}

@@ -39,11 +39,25 @@ class InputNames:
                 name = source_of(path)
                 streams[name] = re.sub(r"[^\w-]+", "_", name).strip("_")
             else:
-                files[path] = os.path.normpath(os.path.join(working_folder, path)).lstrip(os.sep)
-        folders = {os.path.abspath(source).lstrip(os.sep) for source in self.sources if os.path.isdir(source)}
+                files[path] = _from_top(os.path.normpath(os.path.join(working_folder, path)))
+        folders = {_from_top(os.path.abspath(source)) for source in self.sources if os.path.isdir(source)}
         folders.update(os.path.dirname(path) for path in files.values())
         root = os.path.commonpath(list(folders)) if folders else ""
         return {source: path[len(root) :].lstrip(os.sep) for source, path in files.items()} | streams
+
+
+def _from_top(absolute: str) -> str:
+    """A path without its root. A Windows drive becomes a folder, so that paths on two drives have a common top."""
+    drive, rest = os.path.splitdrive(absolute)
+    return (drive.replace(":", "") + rest).lstrip(os.sep)
+
+
+def path_from(folder: str | Path, path: str | Path) -> str:
+    """The way from `folder` to `path`, which is absolute if they are on two Windows drives."""
+    try:
+        return os.path.relpath(path, folder)
+    except ValueError:
+        return os.path.abspath(path)
 
 
 def source_of(path: str) -> str:
@@ -76,6 +90,19 @@ def label_names(relative: dict[str, str], reserved: Iterable[str]) -> dict[str, 
         else:
             wanted[source] = path + ".txt"
     return _distinct(wanted, reserved)
+
+
+def frame_name(video: str, frame: int) -> str:
+    """The name of a frame's files, without a suffix, in the folder that `label_names` gives its video."""
+    return f"{video}/{frame:06d}"
+
+
+def class_folders(class_names: Sequence[str]) -> list[str]:
+    """A folder's name for each class, which is safe on any file system."""
+    wanted = {}
+    for class_id, name in enumerate(class_names):
+        wanted[str(class_id)] = re.sub(r'[\x00-\x1f/\\:*?"<>|]|^[. ]|[. ]$', "_", name) or "_"
+    return list(_distinct(wanted).values())
 
 
 def image_ids(relative: dict[str, str]) -> dict[str, int | str]:

@@ -32,6 +32,7 @@ class Step(NamedTuple):
     truncated: bool
     end: int  # the size of the results file after it
     journal_end: int  # and of the journal
+    note: Any = None  # what the format wants to remember of it
 
 
 def journal_path(results: Path) -> Path:
@@ -42,12 +43,15 @@ def header_line(job: dict[str, Any], started: float) -> bytes:
     return json_line({"format": FORMAT, "job": job, "started": started})
 
 
-def step_line(source: str | None, frame: int | None, error: str | None, truncated: bool, end: int) -> bytes:
+def step_line(source: str | None, frame: int | None, error: str | None, truncated: bool, end: int, note: Any) -> bytes:
     if error is not None:
         return json_line({"source": source, "error": error, "end": end})
+    fields = {"source": source, "frame": frame, "end": end}
     if truncated:
-        return json_line({"source": source, "frame": frame, "truncated": True, "end": end})
-    return json_line({"source": source, "frame": frame, "end": end})
+        fields["truncated"] = True
+    if note is not None:
+        fields["note"] = note
+    return json_line(fields)
 
 
 def read_header(results: Path) -> Header | None:
@@ -72,14 +76,14 @@ def read_steps(results: Path, header: Header, lists_every_result: bool) -> Itera
     """The results that are whole, both in the results file and in the journal."""
     if lists_every_result:
         with results.open("rb") as file:
-            for entry, end in _entries(file, results):
+            for entry, end in read_entries(file, results):
                 yield _step(entry, end, header.size)
         return
     size = results.stat().st_size
     with journal_path(results).open("rb") as file:
         file.seek(header.size)
         previous_end = 0
-        for entry, journal_end in _entries(file, journal_path(results)):
+        for entry, journal_end in read_entries(file, journal_path(results)):
             stored_end = entry.get("end")
             if not isinstance(stored_end, int) or not previous_end <= stored_end <= size:
                 return
@@ -102,10 +106,11 @@ def _step(entry: dict[str, Any], end: int, journal_end: int) -> Step:
         truncated=bool(entry.get("truncated")),
         end=end,
         journal_end=journal_end,
+        note=entry.get("note"),
     )
 
 
-def _entries(file: BinaryIO, path: Path) -> Iterator[tuple[dict[str, Any], int]]:
+def read_entries(file: BinaryIO, path: Path) -> Iterator[tuple[dict[str, Any], int]]:
     """Each whole line, and where it ends. Only the last may be torn."""
     end = file.tell()
     for line in file:

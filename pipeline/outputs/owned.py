@@ -1,29 +1,45 @@
-"""The rule of `ownership` for folders of labels and drawings, which may hold 100,000 files.
+"""The rule of `ownership` for folders of labels, crops and drawings, which may hold 100,000 files.
 
 The manifest also says which input each file was made from, so that the output of day1/a.jpg is not lost to day2/a.jpg.
 """
 
-# ruff: noqa: PTH100, PTH103, PTH105, PTH108, PTH110, PTH112, PTH118, PTH120, PTH202, PTH208
+# ruff: noqa: PTH100, PTH103, PTH105, PTH108, PTH110, PTH112, PTH113, PTH114, PTH118, PTH120, PTH202, PTH208, PTH211
 # Paths stay strings: pathlib would take longer than the file system does.
 
+import filecmp
 import hashlib
+import logging
 import os
 from collections import defaultdict
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from pipeline.errors import PipelineError, option
 from pipeline.files import identity, sha256
-from pipeline.outputs.folders import InputNames, source_of
+from pipeline.outputs.folders import InputNames, path_from, source_of
 from pipeline.ownership import Entry, ManifestWriter, read_manifest, refusal
 from pipeline.results import Detections, Result
+from pipeline.text import printable
 from pipeline.video import is_live, is_video
+
+log = logging.getLogger("pipeline")
+
+LINK = "link"  # in a manifest, in place of a hash. A link holds no data, so it stays ours for as long as it is a link
+
+
+class Link(NamedTuple):
+    """The content of a file that is only a symbolic link."""
+
+    target: str  # absolute, or from the link's folder
 
 
 class OutputFolder:
     """A folder with a file for each input. Nothing in it changes before `open`."""
+
+    _replaces_links = False  # drawings must not take the place of a dataset's images
 
     def __init__(self, path: Path, inputs: InputNames, overwrite: bool) -> None:
         if path.exists() and not path.is_dir():
@@ -52,13 +68,15 @@ class OutputFolder:
         path = self._prefix + name
         if not os.path.lexists(path):
             return False
+        entry = self._entries.get(name)
+        if entry and entry.sha256 == LINK and os.path.islink(path) and self._replaces_links:
+            return True
         if os.path.isdir(path):
             raise PipelineError(f"{path} is a folder, and a file is to be written there. Write to another place.")
         if identity(path) in self._input_identities:
             raise PipelineError(f"writing to {self.path} would overwrite the input {path}. Name another folder.")
         if self._overwrite:
             return True
-        entry = self._entries.get(name)
         if entry is None or ((needs_hash or entry.sha256) and not entry.matches(path)):
             raise refusal(path, entry)
         if source is not None and entry.origins and not set(entry.origins) & set(self._origins(source)):
@@ -80,7 +98,7 @@ class OutputFolder:
         folder += separator
         if folder not in self._input_folders:
             absolute = os.path.abspath(folder)
-            relative = os.path.relpath(absolute, self.path)
+            relative = path_from(self.path, absolute)
             self._input_folders[folder] = os.path.join(absolute, ""), os.path.join(relative, "")
         absolute, relative = self._input_folders[folder]
         return absolute + name, relative + name
@@ -91,14 +109,150 @@ class OutputFolder:
         return self._manifest
 
 
-class LabelFolder(OutputFolder):
-    """Each label is listed with its hash before it appears, so even `kill -9` leaves none that we cannot tell."""
+class FileSets(OutputFolder):
+    """A folder in which each input has any number of small files, such as the labels or the crops of its frames.
+
+    Each file is listed with its hash before it appears, so even `kill -9` leaves none that we cannot tell. Whether it
+    may be replaced is asked twice: before the job, and again at the last moment, since people edit while jobs run.
+    """
+
+    _replaces_links = True
 
     def __init__(self, path: Path, inputs: InputNames, overwrite: bool) -> None:
         super().__init__(path, inputs, overwrite)
-        self._earlier: dict[str, list[str]] = {}  # by source: labels that go once it has a new result
-        self._unproven: set[str] = set()  # of a resumed job that kept no hashes: ours if they come out the same again
+        self._earlier: dict[str, list[str]] = {}  # by source: files that go once it has a new result
         self._draft_name = f".{os.getpid()}.part"
+
+    def claim(self, source: str, files: Mapping[str, Link | None], is_of_kind: Callable[[Entry], bool]) -> None:
+        """Find the files that an input's new ones replace, and refuse the job if one of them has to stay.
+
+        Args:
+            files: those that the input may get, with the link that each will be, if any.
+            is_of_kind: tells which of the input's other files are earlier forms of those. A file has another name once
+                a namesake joins its input, or the job starts from another folder.
+        """
+        earlier = {name for name, link in files.items() if not self._is_copy(name, link) and self.check(name, source)}
+        for entry in self._by_origin.get(self._origins(source)[0], ()):
+            if entry.name not in earlier and is_of_kind(entry) and self._is_unchanged(entry.name):
+                earlier.add(entry.name)
+        if earlier:
+            self._earlier[source] = sorted(earlier)
+
+    def keep_for_owners(self, owners: Mapping[str, str]) -> None:
+        """See that the new file of one input does not go as the old file of another. `owners` has sources by name."""
+        for source, names in self._earlier.items():
+            names[:] = [name for name in names if owners.get(name, source) == source]
+
+    def frame_files(self, folder_name: str, suffix: str) -> list[str]:
+        """The numbered files that are in the folder of a video's frames now."""
+        folder = self._prefix + folder_name
+        if not os.path.lexists(folder):
+            return []
+        if not os.path.isdir(folder):
+            raise PipelineError(f"{folder} is a file, and a video's frames need a folder there. Name another place.")
+        names = (name for name in os.listdir(folder) if name.endswith(suffix) and name[: -len(suffix)].isdecimal())
+        return [f"{folder_name}/{name}" for name in sorted(names)]
+
+    def add(self, source: str, files: Mapping[str, bytes | Link]) -> None:
+        """Write files of an input. The first call takes away all its earlier ones, even if it brings none."""
+        for name in self._earlier.pop(source, ()):
+            if self._overwrite or self._is_unchanged(name):
+                self.remove(name)
+                if name not in files:
+                    self._log.forget([name])
+        for name, content in files.items():
+            self.write(name, content, self._origins(source))
+
+    def write(self, name: str, content: bytes | Link, origins: tuple[str, ...] = ()) -> None:
+        """Write a file, which appears whole or not at all. One that somebody has made or changed meanwhile stays."""
+        path = self._prefix + name
+        if isinstance(content, Link):
+            entry = Entry(name, 0, LINK, origins)
+        else:
+            entry = Entry(name, len(content), hashlib.sha256(content).hexdigest(), origins)
+        if os.access(path, os.F_OK):
+            if self._is_copy(name, content) if isinstance(content, Link) else entry.matches(path):
+                self._log.add([entry])
+                return
+            if not (self._overwrite or self._is_unchanged(name)):
+                log.warning("warning: %s was edited while the job ran, so it stays as it is", printable(path))
+                return
+        self._log.add([entry])
+        try:
+            try:
+                self._place(path, content)
+            except FileNotFoundError:
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                self._place(path, content)
+        except OSError as error:
+            error.filename = path
+            raise
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self._prefix + name)
+
+    def _place(self, path: str, content: bytes | Link) -> None:
+        folder = path[: path.rfind(os.sep) + 1]
+        if isinstance(content, Link):
+            try:
+                os.symlink(content.target, path)
+                return
+            except FileExistsError:
+                os.unlink(path)
+                self._place(path, content)
+                return
+            except FileNotFoundError:
+                raise
+            except OSError:  # Windows without the privilege, and FAT, have no links
+                content = Path(folder, content.target).read_bytes()
+        draft = folder + self._draft_name
+        try:
+            _write_file(draft, content)
+            os.replace(draft, path)
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(draft)
+            raise
+
+    def _is_unchanged(self, name: str) -> bool:
+        """Whether a file is as an earlier job left it."""
+        entry = self._entries.get(name)
+        if entry is None:
+            return False
+        if entry.sha256 == LINK:
+            return os.path.islink(self._prefix + name)
+        return entry.matches(self._prefix + name)
+
+    def _is_copy(self, name: str, link: Link | None) -> bool:
+        """Whether a file has what the link would lead to, as in a folder that came out of a zip file."""
+        path = self._prefix + name
+        if link is None or not os.path.isfile(path):
+            return False
+        target = os.path.join(os.path.dirname(path), link.target)
+        if not os.path.isfile(target):
+            return False
+        return identity(path) == identity(target) or filecmp.cmp(path, target, shallow=False)
+
+    @cached_property
+    def _by_origin(self) -> dict[str, list[Entry]]:
+        entries = defaultdict(list)
+        for entry in self._entries.values():
+            if entry.origins:
+                entries[entry.origins[0]].append(entry)
+        return entries
+
+
+def is_label(entry: Entry) -> bool:
+    return bool(entry.origins) and entry.name.endswith(".txt") and entry.sha256 != LINK
+
+
+class LabelFolder(FileSets):
+    """A folder of YOLO labels."""
+
+    def __init__(self, path: Path, inputs: InputNames, overwrite: bool) -> None:
+        super().__init__(path, inputs, overwrite)
+        self._unproven: set[str] = set()  # of a resumed job that kept no hashes: ours if they come out the same again
 
     def check_labels(self, names: dict[str, str], inputs: Iterable[str], resumed: bool) -> None:
         """Find the labels that those of `inputs` will replace, and refuse the job if one of them has to stay.
@@ -107,83 +261,36 @@ class LabelFolder(OutputFolder):
         """
         if not self.path.exists():
             return
-        by_origin = defaultdict(list)
-        for entry in self._entries.values():
-            if entry.origins and entry.name.endswith(".txt"):
-                by_origin[entry.origins[0]].append(entry)
         for source in map(source_of, inputs):
             name = names[source]
-            labels = self._frame_labels(name) if is_video(source) else [name]
+            labels = self.frame_files(name, ".txt") if is_video(source) else [name]
             listed = self._entries.get(name)
             if resumed and listed and listed.sha256 is None and not self._overwrite:
                 unproven = {label for label in labels if label == name or label not in self._entries}
                 self._unproven |= unproven
                 labels = [label for label in labels if label not in unproven]
-            earlier = {label for label in labels if self.check(label, source)}
-            # An input's label has another name once a namesake joins it, or the job starts from another folder.
-            for entry in by_origin.get(self._origins(source)[0], ()):
-                if entry.name not in earlier and entry.matches(self._prefix + entry.name):
-                    earlier.add(entry.name)
-            if earlier:
-                self._earlier[source] = sorted(earlier)
-        # The new label of one input must not go as the old label of another.
-        owners = {name: source for source, name in names.items()}
-        for source, labels in self._earlier.items():
-            labels[:] = [label for label in labels if owners.get(label, source) == source]
+            self.claim(source, dict.fromkeys(labels), is_label)
+        self.keep_for_owners({name: source for source, name in names.items()})
 
     def label_that_stays(self) -> str | None:
         """One of our earlier labels that this job does not replace, if there is any."""
         replaced = {name for names in self._earlier.values() for name in names}
-        for entry in self._entries.values():
-            is_label = entry.origins and entry.name.endswith(".txt")
-            if is_label and entry.name not in replaced and os.path.exists(self._prefix + entry.name):
+        for entry in filter(is_label, self._entries.values()):
+            if entry.name not in replaced and os.path.exists(self._prefix + entry.name):
                 return entry.name
         return None
 
     def write_label(self, name: str, data: bytes, source: str) -> None:
         """Write a label. The first one of an input takes the place of all its earlier ones."""
-        for earlier in self._earlier.pop(source, ()):
-            self.remove(earlier)
-            if earlier != name:
-                self._log.forget([earlier])
         if name in self._unproven:
             path = self.path / name
             if path.exists() and path.read_bytes() != data:
                 raise refusal(path, Entry(name))
-        self.write(name, data, self._origins(source))
+        self.add(source, {name: data})
 
-    def write(self, name: str, data: bytes, origins: tuple[str, ...] = ()) -> None:
-        """Write a small file, which appears whole or not at all."""
-        self._log.add([Entry(name, len(data), hashlib.sha256(data).hexdigest(), origins)])
-        path = self._prefix + name
-        draft = path[: path.rfind(os.sep) + 1] + self._draft_name
-        try:
-            try:
-                _write_file(draft, data)
-            except FileNotFoundError:
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-                _write_file(draft, data)
-            os.replace(draft, path)
-        except BaseException as error:
-            with suppress(OSError):
-                os.unlink(draft)
-            if isinstance(error, OSError):
-                error.filename = path
-            raise
-
-    def remove(self, name: str) -> None:
-        with suppress(FileNotFoundError):
-            os.unlink(self._prefix + name)
-
-    def _frame_labels(self, name: str) -> list[str]:
-        """The labels in the folder of a video's frames."""
-        folder = self._prefix + name
-        if not os.path.lexists(folder):
-            return []
-        if not os.path.isdir(folder):
-            raise PipelineError(f"{folder} is a file, and a video's labels need a folder there. Name another place.")
-        labels = (label for label in os.listdir(folder) if label.endswith(".txt") and label[:-4].isdecimal())
-        return [f"{name}/{label}" for label in sorted(labels)]
+    def may_replace(self, name: str) -> bool:
+        """Whether a file that belongs to no input is missing, or ours to replace."""
+        return self._overwrite or self._is_unchanged(name) or not os.path.lexists(self._prefix + name)
 
 
 def _write_file(path: str, data: bytes) -> None:

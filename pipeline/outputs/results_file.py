@@ -78,7 +78,7 @@ class ResultsStream:
                     piece = separator + piece
                 self._size += stream.write(piece)
                 if self._journal:
-                    self._journal.write(_journal_line(result, self._size))
+                    self._journal.write(_journal_line(result, self._size, self._format.note))
         except OSError:
             with naming(self._name):
                 raise
@@ -110,10 +110,10 @@ class ResultsStream:
         self._stream.flush()
 
 
-def _journal_line(result: Result, end: int) -> bytes:
+def _journal_line(result: Result, end: int, note: Any) -> bytes:
     if isinstance(result, Failure):
-        return journal.step_line(result.source, None, result.error, False, end)
-    return journal.step_line(result.source, result.frame, None, result.truncated, end)
+        return journal.step_line(result.source, None, result.error, False, end, None)
+    return journal.step_line(result.source, result.frame, None, result.truncated, end, note)
 
 
 class ResultsFile(ResultsStream):
@@ -194,6 +194,7 @@ class ResultsFile(ResultsStream):
             sources,
             head_size=len(self._format.head),
             lists_every_result=self._format.lists_every_result,
+            is_tracked=bool(self._job.get("track")),
         )
         if self._progress.kept and not self._format.lists_every_result:
             self._check_unedited()
@@ -209,7 +210,7 @@ class ResultsFile(ResultsStream):
         header = self._progress.header
         if header is None:
             journal_size = 0
-        elif self._progress.retried:
+        elif self._progress.has_gaps:
             journal_size = self._rewrite(header)
         else:
             self._size = kept[-1].end if kept else 0
@@ -269,7 +270,9 @@ class ResultsFile(ResultsStream):
                 if not self._format.lists_every_result:
                     for step in attempt.steps:
                         end = max(step.end + shift, len(self._format.head))
-                        steps.write(journal.step_line(step.source, step.frame, step.error, step.truncated, end))
+                        steps.write(
+                            journal.step_line(step.source, step.frame, step.error, step.truncated, end, step.note)
+                        )
             for file in (new, steps):
                 file.flush()
                 os.fsync(file.fileno())

@@ -15,6 +15,7 @@ from pipeline.errors import option
 from pipeline.outputs.journal import Header, Step, cannot_resume, journal_path, read_header, read_steps
 from pipeline.outputs.records import json_line
 from pipeline.results import Failure
+from pipeline.video import is_video
 
 log = logging.getLogger("pipeline")
 
@@ -44,6 +45,15 @@ class Attempt:
     def error(self) -> str | None:
         return next((step.error for step in self.steps if step.error), None)
 
+    @property
+    def has_results(self) -> bool:
+        return self.steps[0].error is None
+
+    @property
+    def folder(self) -> str | None:
+        """The folder of a still image."""
+        return _folder(self.source) if self.steps[0].frame is None else None
+
     def is_continued_by(self, step: Step) -> bool:
         """Whether `step` is a later frame of this video, or the error that ended it."""
         last = self.steps[-1]
@@ -60,6 +70,7 @@ class Progress:
     header: Header | None = None  # of the earlier run's journal, if the job is resumed
     kept: list[Attempt] = field(default_factory=list)
     retried: int = 0  # errors that are dropped, because their cause may have passed
+    has_gaps: bool = False  # results are dropped that may come before others that are kept
 
     @property
     def resumed(self) -> bool:
@@ -78,6 +89,7 @@ def recover(
     *,
     head_size: int,
     lists_every_result: bool,
+    is_tracked: bool = False,
 ) -> Progress:
     """Tell from what reached the disk where a job stopped.
 
@@ -87,6 +99,7 @@ def recover(
         inputs: all its inputs, as they are now.
         sources: the files, folders and globs that the user named.
         head_size, lists_every_result: as its format has them.
+        is_tracked: the images of a folder are one sequence, which is done whole or again.
 
     Raises:
         PipelineError: the file is another job's, or damaged.
@@ -96,6 +109,8 @@ def recover(
         return Progress(list(inputs))
     attempts = _attempts(read_steps(results, header, lists_every_result), head_size)
     files = {entry for entry in inputs if isinstance(entry, str)}
+
+    last_folder = attempts[-1].folder if attempts else None
 
     # A video that may be unfinished starts again, so that its records and its drawing are whole.
     lost_videos: list[str | Failure] = []
@@ -122,7 +137,22 @@ def recover(
         return may_pass and (source in sources or Path(source).is_dir())
 
     kept = [attempt for attempt in attempts if not is_worth_retrying(attempt)]
-    return Progress(lost_videos + _not_done(inputs, kept), header, kept, retried=len(attempts) - len(kept))
+    retried = len(attempts) - len(kept)
+    if is_tracked:
+        to_do = (entry for entry in _not_done(inputs, kept) if isinstance(entry, str))
+        unfinished = {_folder(entry) for entry in to_do if not is_video(entry)}
+        if last_folder and not _is_finished(results):
+            unfinished.add(last_folder)
+        for attempt in kept:
+            if attempt.folder in unfinished and attempt.error is None and attempt.source not in files:
+                cause = f"tracking has to start its folder again, and {attempt.source} is gone. Put it back"
+                raise cannot_resume(results, cause)
+        kept = [attempt for attempt in kept if attempt.folder not in unfinished]
+    return Progress(lost_videos + _not_done(inputs, kept), header, kept, retried, has_gaps=len(kept) < len(attempts))
+
+
+def _folder(image: str) -> str:
+    return os.path.dirname(image) or os.curdir  # noqa: PTH120
 
 
 def _matching_header(results: Path, job: dict[str, Any]) -> Header | None:
@@ -137,14 +167,20 @@ def _matching_header(results: Path, job: dict[str, Any]) -> Header | None:
     header = read_header(results)
     if header is None:
         raise cannot_resume(results, f"{journal.name} is damaged or from another version")
-    for key, now in json.loads(json_line(job)).items():
+    described = json.loads(json_line(job))
+    for key in described | header.job:  # an option that is not used may be left out
         then = header.job.get(key)
+        now = described.get(key)
         if then == now:
             continue
         if key in ("model", "list of sources", "live"):
             change = "another model" if key == "model" else "another list of sources"
         elif key == "working folder":
             change = f"the working folder {then}, not {now}"
+        elif now is None:
+            change = option(key, then)
+        elif then is None:
+            change = f"no {option(key)}"
         else:
             change = f"{option(key)} {then}, not {now}"
         raise cannot_resume(results, f"it was made with {change}. Repeat its command")
@@ -157,7 +193,7 @@ def _attempts(steps: Iterable[Step], start: int) -> list[Attempt]:
     for step in steps:
         if attempts and attempts[-1].is_continued_by(step):
             own = attempts[-1].steps
-            if len(own) > 1 and not own[-1].truncated:
+            if len(own) > 1 and not own[-1].truncated and own[-1].note is None:
                 own.pop()
             own.append(step)
         else:

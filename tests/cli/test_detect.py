@@ -18,6 +18,7 @@ from pipeline.cli import main
 from pipeline.images.jpeg import gpu_header
 from tests.images import forms
 from tests.support import DEMO, SCENES, cli, data, iou, photos, reference
+from tests.video import clips
 
 
 @pytest.fixture
@@ -125,7 +126,7 @@ def test_drawings_mirror_the_inputs_and_are_not_read_again(model, folder, capsys
     for _ in range(2):
         assert detect(model, "in", "--draw", "in/drawn", "--out", "out") == 0
         assert len(records(folder.parent / "out")) == 7
-    assert "Passed over 7 earlier drawings, 1 other file" in capsys.readouterr().err
+    assert "Skipped 7 earlier drawings, 1 other file" in capsys.readouterr().err
     for name in ("a.jpg", "a.bmp.jpg", "sub/a.jpg", os.fsdecode(b"caf\xe9.png")):
         changed = cv2.absdiff(forms.by_opencv((folder / "drawn" / name).read_bytes()), photo).max(axis=2) > 60
         assert 0.002 < changed.mean() < 0.1
@@ -214,13 +215,50 @@ def test_a_limit_that_the_user_set_is_no_fault(crowded, folder):
     assert len(record["detections"]) == 1000 and "truncated" not in record
 
 
-def test_the_command_that_makes_room_keeps_the_models_size_and_names(exported, tmp_path, capsys):
+def test_the_advice_for_truncated_results_makes_room(exported, tmp_path, capsys):
     flags = "--imgsz", 320, "--names", "a,b,c,d", "--conf", 0, "--iou", 1
     full = shutil.copy(exported(DEMO, *flags), tmp_path / "m.onnx")
     assert detect(full, SCENES[0], "--out", tmp_path / "out") == 1
-    assert main(shlex.split(capsys.readouterr().err.partition("make room: ")[2])[3:]) == 0
-    with Detector(tmp_path / "m.e2e.onnx") as roomy:
-        assert (roomy.names, roomy.spec.canvas.width, roomy.thresholds.max_det) == (tuple("abcd"), 320, 3840)
+    advice = capsys.readouterr().err.partition("make room with ")[2].rstrip(".\n")
+    assert detect(full, SCENES[0], "--out", tmp_path / "out", *shlex.split(advice)) == 0
+    assert len(records(tmp_path / "out")[0]["detections"]) > 1000
+
+
+def test_a_checkpoint_runs_in_one_step_with_a_threshold_for_each_class(model, folder, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder.parent / "cache"))
+    words = ("in", "--conf", "0.01,star=0.999", "--iou", 0.3, "--device", "cpu")
+    assert detect(DEMO, *words, "--out", "checkpoint") == 0
+    assert detect(DEMO, *words, "--out", "checkpoint", "--resume") == 0
+    assert detect(model, *words, "--out", "onnx") == 0
+    found = records(folder.parent / "checkpoint")
+    for one, wanted in zip(found, records(folder.parent / "onnx"), strict=True):
+        assert_alike(one, wanted, overlap=0.99)
+    names = {one["name"] for record in found for one in record["detections"]}
+    assert "circle" in names and "star" not in names
+
+
+def test_large_pictures_get_one_mention_of_tiles_and_tiles_find_their_objects(model, folder, capsys):
+    scene = cv2.imread(str(SCENES[0]))
+    large = cv2.copyMakeBorder(scene, 0, 0, 0, 4000, cv2.BORDER_REPLICATE)
+    for name in ("a.png", "b.png"):
+        cv2.imwrite(name, large)
+    assert detect(model, "in") == 0
+    assert "--tile" not in capsys.readouterr().err
+    assert detect(model, "a.png", "b.png") == 0
+    assert capsys.readouterr().err.count("2 pictures shrunk more than 4 times") == 1
+    assert detect(model, "a.png", "--out", "out", "--tile", 512) == 0
+    assert "shrunk" not in capsys.readouterr().err
+    assert {"star", "circle"} <= {one["name"] for one in records(folder.parent / "out")[0]["detections"]}
+    assert detect(model, "a.png", "--out", "out", "--resume") == 2
+    assert "made with --tile 512" in capsys.readouterr().err
+
+
+def test_quiet_leaves_only_results_and_problems(model, folder, capsys):
+    assert detect(model, "in", "-q") == 0
+    printed = capsys.readouterr()
+    assert (len(printed.out.splitlines()), printed.err) == (3, "")
+    assert main(["-q", "detect", "in", "gone.jpg", "--model", str(model)]) == 1
+    assert "gone.jpg" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -240,7 +278,18 @@ def test_the_command_that_makes_room_keeps_the_models_size_and_names(exported, t
         ("in --resume", "needs --out"),
         ("in --out kept --resume", "describes its job"),
         ("in --out kept --classes unicorn", "no class"),
-        ("in --out kept --iou 0.3", "baked in"),
+        ("in --out kept --conf stra=0.5", "no class"),
+        ("in --tile-overlap 0.3", "Add --tile"),
+        ("in --counts c.json", "Add --line or --zone"),
+        ("in --line 1,2,3", "four numbers"),
+        ("in --line 1,2,3,4 --counts kept", "replace it with --overwrite"),
+        ("in --line 1,2,3,4 --counts c --out c", "different names"),
+        ("in --fps 5", "Add --track"),
+        ("in --labels-only", "--format yolo"),
+        ("in --crops kept", "is a file"),
+        ("in --crops d --draw d", "different names"),
+        ("--files-from nowhere", "does not exist"),
+        ("--files-from kept --out kept --overwrite", "overwrite the input"),
         ("in --out kept --overwrite --draw in", "overwrite the input"),
     ],
 )
@@ -259,6 +308,9 @@ def test_resume_refuses_another_model_other_options_or_other_sources(exported, m
     for other, words, message in [
         (exported(DEMO, "--nms", "runtime"), "in", "another model"),
         (model, "in --conf 0.5", "--conf 0.25, not 0.5"),
+        (model, "in --conf star=0.5", "--conf 0.25, not star=0.5"),
+        (model, "in --track", "no --track"),
+        (model, "in --crops crops", "no --crops"),
         (model, "in --classes star", "--classes"),
         (model, "in --draw drawn", "--draw"),
         (model, "in --format csv", "--format"),
@@ -286,6 +338,14 @@ def test_records_asked_for_on_a_terminal_are_not_mixed_with_the_progress_bar(mod
     monkeypatch.setenv("TERM", "xterm")
     status, shown = on_a_terminal(SCENES[0], "--model", model, "--format", "jsonl")
     assert status == 0 and json.loads(shown.splitlines()[0])["detections"][0]["name"] == "circle"
+
+
+def test_the_bar_knows_the_length_of_a_video(model, folder, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    clips.write(folder / "a.mp4", 21)
+    clips.write(folder / "b.mkv", 12)
+    status, shown = on_a_terminal("in", "--model", model, "--stride", 2, "--out", "out")
+    assert status == 0 and b"/20" in shown and len(records(folder.parent / "out")) == 20
 
 
 def test_a_terminal_gets_findings_instead_of_json(model, folder):

@@ -9,7 +9,7 @@ import pytest
 from pipeline import PipelineError
 from pipeline.job import JobObserver
 
-FORMATS = pytest.mark.parametrize("name", ["jsonl", "csv", "coco", "yolo"])
+FORMATS = pytest.mark.parametrize("name", ["jsonl", "csv", "coco", "coco-dataset", "yolo"])
 
 
 class Interrupter(JobObserver):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from pipeline.job import JobObserver
 from pipeline.ownership import MANIFEST
 from tests.job.support import FORMATS, files, interrupt, records, refused
 from tests.support import DEMO, SCENES
@@ -27,11 +28,14 @@ CORRECTED = b"0 0.5 0.5 0.1 0.1\n"
         ("labels/scene01.txt", LABELS),
         ("labels/classes.txt", LABELS),
         ("labels/errors.jsonl", LABELS),
+        ("labels/scene01.jpg", LABELS),
+        ("crops/circle/scene00_0.jpg", {"crops": "crops"}),
+        ("counts.json", {"counts": "counts.json", "line": [(0, 9, 99, 9)]}),
         ("drawn/scene01.jpg", {"draw": "drawn", "out": "new.jsonl"}),
     ],
 )
 def test_somebody_elses_file_is_replaced_only_with_overwrite(detect, theirs, options):
-    Path(theirs).parent.mkdir(exist_ok=True)
+    Path(theirs).parent.mkdir(parents=True, exist_ok=True)
     Path(theirs).write_text("the truth")
     with refused("no record that this program wrote it.*overwrite=True"):
         detect("in", **options)
@@ -57,6 +61,7 @@ def test_a_link_to_an_input_is_never_written_to(detect, link, name, options):
     [
         ("labels/scene01.txt", CORRECTED, LABELS),
         ("labels/scene01.txt", b"", LABELS),
+        ("crops/circle/scene00_0.jpg", b"retouched", {"crops": "crops"}),
         ("out.csv", b"sorted by me", {"out": "out.csv"}),
         ("drawn/scene01.jpg", b"with my arrows", {"draw": "drawn"}),
     ],
@@ -90,6 +95,7 @@ def test_the_output_of_one_day_is_not_lost_to_a_namesake_of_the_next(detect, opt
         detect("day2", **options)
     detect(Path("day1").resolve(), **options)
     first = files("labels")
+    first.pop("images.list", None)
     detect("in", **options)
     assert first.items() < files("labels").items()
 
@@ -103,7 +109,30 @@ def test_a_rerun_leaves_no_old_label_of_its_inputs(detect):
     shutil.copy(SCENES[4], "in/scene00.jpeg")  # so the label of scene00.jpg gets another name
     detect("in", stride=10, overwrite=True, **LABELS)
     detect("in", stride=10, format="yolo", out="clean")
-    assert files("labels") == files("clean") and len(files("labels/clip.mp4")) == 2
+    assert files("labels") == files("clean") and sorted(files("labels/clip.mp4")) == [
+        "000000.jpg",
+        "000000.txt",
+        "000010.jpg",
+        "000010.txt",
+    ]
+
+
+def test_labels_that_are_corrected_or_made_while_a_job_runs_stay(detect, caplog):
+    clips.write(Path("in/z.mp4"), 3)
+    detect("in", **LABELS)
+    shutil.copy(SCENES[4], "in/scene04.jpg")
+    edited = [Path("labels", name) for name in ("scene01.txt", "scene04.txt", "z.mp4/000001.txt", "z.mp4/000002.txt")]
+
+    class Editor(JobObserver):
+        def started(self, summary):
+            for label in edited:
+                label.write_bytes(CORRECTED)
+
+    detect("in", stride=2, observer=Editor(), **LABELS)
+    assert [label.read_bytes() for label in edited] == [CORRECTED] * 4
+    assert "scene01.txt was edited while the job ran" in caplog.text
+    with refused("scene01.txt has been changed"):
+        detect("in", **LABELS)
 
 
 def test_the_class_list_is_not_changed_under_labels_that_stay(detect, exported):

@@ -90,11 +90,11 @@ def to_format_1(results, model, name):
         (results.parent / MANIFEST).write_bytes(b"\0".join([b"format 1", *map(os.fsencode, names)]))
 
 
-@FORMATS
+@pytest.mark.parametrize("name", ["jsonl", "csv", "coco", "yolo"])
 def test_an_unfinished_job_of_format_1_resumes(detect, exported, name):
     options = {"format": name, "model": exported(DEMO, "--max-det", 100)}
-    detect("in", out="clean", **options)
-    interrupt(detect, 1, "in", out="out", **options)
+    detect("in", out="clean", labels_only=name == "yolo", **options)
+    interrupt(detect, 1, "in", out="out", labels_only=name == "yolo", **options)
     to_format_1(Path("out/errors.jsonl" if name == "yolo" else "out"), options["model"], name)
     with refused("may be unfinished"):
         detect("in", out="out", **options)

@@ -65,7 +65,7 @@ def test_a_file_with_several_pictures_is_labelled_drawn_and_resumed_as_a_video(d
     first.save(name, save_all=True, append_images=others)
     options = {"format": "yolo", "out": "labels", "draw": "drawn"}
     assert detect(name, **options).frames == 3
-    assert sorted(files("labels")) == ["classes.txt", "errors.jsonl", *(f"{name}/00000{n}.txt" for n in range(3))]
+    assert sorted(files(f"labels/{name}")) == [f"00000{n}.{suffix}" for n in range(3) for suffix in ("jpg", "txt")]
     assert list(files("drawn")) == [f"{name}.mp4"]
     assert detect(name, resume=True, **options).frames == 0
 

@@ -1,5 +1,8 @@
 """The names of labels, drawings and COCO images."""
 
+import ntpath
+import types
+
 from pipeline.outputs import folders
 
 
@@ -33,3 +36,19 @@ def test_urls_that_differ_in_a_hidden_parameter_get_different_names():
     relative = folders.InputNames(urls, urls).relative
     for names in (folders.drawing_names(relative), folders.label_names(relative, []), folders.image_ids(relative)):
         assert len(set(names.values())) == 4
+
+
+def test_inputs_on_two_windows_drives_get_a_folder_for_each(monkeypatch):
+    monkeypatch.setattr(folders, "os", types.SimpleNamespace(path=ntpath, sep="\\"))
+    paths = ["C:\\in\\a.jpg", "D:\\in\\a.jpg", "\\\\nas\\share\\a.jpg"]
+    assert list(folders.InputNames([], paths).relative.values()) == [
+        "C\\in\\a.jpg",
+        "D\\in\\a.jpg",
+        "nas\\share\\a.jpg",
+    ]
+    assert list(folders.InputNames([], paths[:1]).relative.values()) == ["a.jpg"]
+    assert folders.path_from("C:\\labels", "D:\\in") == "D:\\in"
+
+
+def test_a_class_cannot_lead_out_of_the_folder_of_crops():
+    assert folders.class_folders(["..", "a/b", "A_b", "/", "собака"]) == ["__", "a_b", "A_b-2", "_", "собака"]

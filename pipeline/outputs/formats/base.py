@@ -4,8 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pipeline.outputs.folders import InputNames
+from pipeline.outputs.pictures import PictureFolder
 from pipeline.outputs.resume import Progress
 from pipeline.results import Result
 from pipeline.spec import Task
@@ -21,6 +23,12 @@ class FormatContext:
     out: Path | None = None  # None for a stream, such as stdout
     overwrite: bool = False
     keeps_frames: bool = False  # the results of a video come with their pixels
+    has_video: bool = False
+    tracks: bool = False  # objects have a `track_id`
+    labels_only: bool = False  # a dataset gets no images
+    keypoints: int = 0  # of each object
+    draw: Path | None = None  # the folder for drawings
+    bit_depth: int | None = None
 
 
 class Format(ABC):
@@ -41,6 +49,8 @@ class Format(ABC):
         self.path = context.out  # of the results file
         self.errors_path = context.out  # where failures and truncated results are recorded
         self.records_errors = True
+        self.note: Any = None  # plain data about the latest result, which a resumed job finds in its `Step`
+        self.pictures: PictureFolder | None = None  # the images of a dataset; known after `prepare`
 
     @abstractmethod
     def encode(self, result: Result) -> bytes:

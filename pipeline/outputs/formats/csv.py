@@ -14,6 +14,7 @@ _IMAGE_COLUMNS = ("source", "frame", "time", "width", "height")
 _OBJECT_COLUMNS = ("class_id", "name", "score", "x1", "y1", "x2", "y2")
 _JSON_COLUMNS = {"segment": ("mask",), "pose": ("keypoints",), "obb": ("corners",)}  # by task
 _STATUS_COLUMNS = ("truncated", "error")
+_TRACK_COLUMNS = ("track_id", "events")
 
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _FORMULA = r"\s*[-=+@'\uff1d\uff0b\uff0d\uff20]|[\t\r\n]"
@@ -42,7 +43,10 @@ class Csv(Format):
     def __init__(self, context: FormatContext) -> None:
         super().__init__(context)
         self._json_columns = _JSON_COLUMNS.get(context.task, ())
+        self._tracks = context.tracks
         columns = [*_IMAGE_COLUMNS, *_OBJECT_COLUMNS, *self._json_columns, *_STATUS_COLUMNS]
+        if self._tracks:
+            columns += _TRACK_COLUMNS
         self.head = ",".join(columns).encode() + self.piece_ending
         # All text is quoted, so that it stays in one cell where a spreadsheet splits at semicolons.
         self._cells = csv.writer(_Echo(), quoting=csv.QUOTE_NONNUMERIC, lineterminator="").writerow
@@ -61,8 +65,21 @@ class Csv(Format):
             image = self._cells([source, *moment, result.width, result.height])
             status = self._status[result.truncated]
             found = [self._object_cells(one) for one in objects(result)]
-        rows = [f"{image},{cells},{status}\r\n" for cells in found or [self._no_object]]
-        return "".join(rows).encode(errors="surrogateescape")
+        rows = [f"{image},{cells},{status}" for cells in found or [self._no_object]]
+        if self._tracks:
+            rows = self._with_tracks(rows, result)
+        return ("\r\n".join(rows) + "\r\n").encode(errors="surrogateescape")
+
+    def _with_tracks(self, rows: list[str], result: Result) -> list[str]:
+        """Add each object's track, and to the first row the frame's events."""
+        track_ids = [_EMPTY]
+        if not isinstance(result, Failure) and result.track_id is not None and len(result):
+            track_ids = result.track_id.tolist()
+        rows = [f"{row},{track_id}," for row, track_id in zip(rows, track_ids, strict=True)]
+        events = getattr(result, "events", None)
+        if events:
+            rows[0] += self._cells([orjson.dumps(events).decode()])
+        return rows
 
     def _object_cells(self, one: dict[str, Any]) -> str:
         class_id = one["class_id"]

@@ -1,0 +1,142 @@
+"""What makes a folder of YOLO labels a dataset that Ultralytics trains on: data.yaml, a list of images, and the images.
+
+Ultralytics finds an image's label by its path: it changes the last folder called `images` to `labels`, if there is one,
+and the suffix to .txt. So each label needs its image at a path that leads to it. That is the first of these that does:
+
+1. The user's own file, as for dataset/images and dataset/labels.
+2. A file beside the label: a link to the user's, or a JPEG for a frame and for a format that Ultralytics cannot read.
+3. Such a file in .training/images, with a link to the label in .training/labels.
+
+The list names exactly these, so that drawings and unlabelled images in the same folders are not trained on.
+"""
+
+# ruff: noqa: PTH110, PTH118, PTH120, PTH122, PTH206
+# Paths stay strings: with pathlib, 100,000 of them would take seconds.
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.outputs.folders import frame_name
+from pipeline.outputs.formats.base import FormatContext
+from pipeline.outputs.owned import FileSets, Link, is_label
+from pipeline.outputs.pictures import Files, PictureFolder, as_jpeg
+from pipeline.ownership import read_manifest
+from pipeline.results import Detections
+from pipeline.video import is_video
+
+DATA_FILE = "data.yaml"
+IMAGE_LIST = "images.list"  # not .txt, which would pass for a label
+
+_READ_ALIKE = (".jpg", ".jpeg", ".png", ".bmp", ".webp")  # by every version of Ultralytics and by us
+_IMAGES = f"{os.sep}images{os.sep}"
+_LABELS = f"{os.sep}labels{os.sep}"
+_APART = ".training"
+
+
+def data_yaml(context: FormatContext) -> bytes:
+    """The dataset's description. It has no `path`, so Ultralytics looks beside it."""
+    import yaml
+
+    settings: dict[str, Any] = {"train": IMAGE_LIST, "val": IMAGE_LIST}
+    if context.keypoints:
+        settings["kpt_shape"] = [context.keypoints, 3]
+    settings["names"] = dict(enumerate(context.class_names))
+    remark = "# Labelled by a model. To measure accuracy, point `val` at other images, whose labels you have checked.\n"
+    return (remark + yaml.safe_dump(settings, allow_unicode=True, sort_keys=False)).encode()
+
+
+class TrainingImages(PictureFolder):
+    """The images that go with a folder's labels. `names` has, by source, an image's label or a video's folder."""
+
+    def __init__(self, context: FormatContext, names: dict[str, str]) -> None:
+        assert context.out is not None
+        self.folder = FileSets(context.out, context.inputs, context.overwrite)
+        self._names = names
+        self._top = os.path.join(context.out.resolve(), "")
+        self._working_folder = str(Path.cwd())
+        self._holds_drawings = context.draw is not None and context.draw.resolve() == context.out.resolve()
+        self._usable_suffixes = (".jpg", ".jpeg") if context.bit_depth else _READ_ALIKE
+
+    def check(self, sources: Sequence[str]) -> None:
+        if not self.folder.path.exists():
+            return
+        owners = {}
+        for source in sources:
+            name = self._names[source]
+            if is_video(source):
+                folder = os.path.dirname(self._image_stem(frame_name(name, 0)))
+                files = dict.fromkeys(self.folder.frame_files(folder, ".jpg"))
+            else:
+                files = self._still_files(source)
+            self.folder.claim(source, files, is_of_kind=lambda entry: not is_label(entry))
+            owners.update(dict.fromkeys(files, source))
+        self.folder.keep_for_owners(owners)
+
+    def needs_pixels(self, found: Detections) -> bool:
+        return found.frame is not None or not self._is_usable(str(found.source))
+
+    def files(self, found: Detections, image: np.ndarray | None) -> Files:
+        source = str(found.source)
+        if found.frame is None:
+            files = self._still_files(source)
+        else:
+            files = self._files(frame_name(self._names[source], found.frame), ".jpg", None)
+        return {name: link or as_jpeg(image) for name, link in files.items()}
+
+    def listed(self) -> bytes:
+        """The list of the images of all labels that any job has written to this folder."""
+        entries = read_manifest(self.folder.path).values()
+        images = {os.path.splitext(one.name)[0]: one.name for one in entries if one.origins and not is_label(one)}
+        lines = []
+        for label in filter(is_label, entries):
+            stem = label.name.removesuffix(".txt")
+            image = images.get(_apart(stem, _IMAGES)) or images.get(stem)
+            if not os.path.exists(self._top + label.name):
+                continue
+            if self._leads_to(label.origins[0], stem):
+                lines.append(label.origins[0])
+            elif image:
+                lines.append("./" + image)
+        return os.fsencode("".join(line + "\n" for line in sorted(lines)))
+
+    def _still_files(self, source: str) -> dict[str, Link | None]:
+        stem = self._names[source].removesuffix(".txt")
+        if not self._is_usable(source):
+            return self._files(stem, ".jpg", None)
+        original = os.path.join(self._working_folder, source)
+        if self._leads_to(os.path.normpath(original), stem):
+            return {}
+        return self._files(stem, os.path.splitext(source)[1], Link(original))
+
+    def _files(self, stem: str, suffix: str, link: Link | None) -> dict[str, Link | None]:
+        """The files for the label `stem`.txt, with None for one that is to be a JPEG."""
+        image_stem = self._image_stem(stem)
+        files = {image_stem + suffix: link}
+        if image_stem != stem:
+            alias = _apart(stem, _LABELS) + ".txt"
+            files[alias] = Link(os.path.relpath(stem + ".txt", os.path.dirname(alias)))
+        return files
+
+    def _image_stem(self, stem: str) -> str:
+        if self._holds_drawings or _IMAGES in self._top + stem:
+            return _apart(stem, _IMAGES)
+        return stem
+
+    def _is_usable(self, source: str) -> bool:
+        return source.lower().endswith(self._usable_suffixes)
+
+    def _leads_to(self, image: str, stem: str) -> bool:
+        """Whether Ultralytics can read the image at this absolute path, and finds the label `stem`.txt for it."""
+        label = _LABELS.join(image.rsplit(_IMAGES, 1))
+        return os.path.splitext(label)[0] == self._top + stem and self._is_usable(image)
+
+
+def _apart(stem: str, folder: str) -> str:
+    """A name below .training/images or .training/labels, with no later folder called `images`."""
+    *folders, last = stem.split(os.sep)
+    renamed = [name + "_" if name.rstrip("_") == "images" else name for name in folders]
+    return _APART + folder + os.sep.join([*renamed, last])
