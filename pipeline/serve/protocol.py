@@ -60,6 +60,11 @@ class LeanProtocol(HttpToolsProtocol):
             self.flow.pause_reading()
         request.message_event.set()
 
+    def on_response_complete(self) -> None:
+        if self.cycle.response_complete:  # or else it is a later request, which came without waiting
+            self.cycle.body = bytearray()  # a refused one's would stay until the connection's next request
+        super().on_response_complete()
+
 
 class _JoiningTransport:
     """A transport that sends all that is written in one turn of the event loop as one piece."""

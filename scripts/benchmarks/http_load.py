@@ -10,7 +10,7 @@ import resource
 import struct
 import time
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -76,7 +76,8 @@ class LoadGenerator:
         self.processes = processes
         self._pool = multiprocessing.get_context("spawn").Pool(processes, _allow_many_connections)
 
-    def run(self, load: Load) -> Tally:
+    def run(self, load: Load, watch: Callable[[], None] = lambda: None) -> Tally:
+        """Send a load, and call `watch` ten times a second meanwhile."""
         count = min(self.processes, load.connections)
         start = time.monotonic() + 0.3 + load.warm_up_seconds  # one clock for all processes
         shares = []
@@ -84,9 +85,12 @@ class LoadGenerator:
             connections = len(range(number, load.connections, count))
             rate = load.rate and load.rate / count
             shares.append((replace(load, connections=connections, rate=rate), number, start))
-        timeout = load.warm_up_seconds + load.seconds + 2 * _GRACE_SECONDS
+        tallies = self._pool.starmap_async(_run_share, shares, chunksize=1)
+        while not tallies.ready() and time.monotonic() < start + load.seconds + 2 * _GRACE_SECONDS:
+            watch()
+            tallies.wait(0.1)
         total = Tally()
-        for tally in self._pool.starmap_async(_run_share, shares, chunksize=1).get(timeout):
+        for tally in tallies.get(0):
             total.add(tally)
         return total
 

@@ -19,7 +19,6 @@ import sys
 import tempfile
 import time
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -174,13 +173,8 @@ class Benchmark:
         before = _metrics(ours)
         ours.usage.cpu_percent()
         memory: list[int] = []
-        thread = ThreadPoolExecutor(1)
-        timing = thread.submit(self._time, load)
-        thread.shutdown(wait=False)
-        while len(memory) < 4 or not timing.done():
-            memory.append(ours.usage.memory_info().rss >> 20)
-            wait([timing], 0.25)
-        figures = timing.result()
+        tally = self._generator.run(load, watch=lambda: memory.append(ours.usage.memory_info().rss >> 20))
+        figures = _summary(tally, load)
         figures["server_cores"] = round(ours.usage.cpu_percent() / 100, 2)
         figures["peak_mib_by_quarter"] = [int(quarter.max()) for quarter in np.array_split(memory, 4)]
         growth = {name: value - before[name] for name, value in _metrics(ours).items()}

@@ -6,6 +6,7 @@ import socket
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 from PIL import Image
@@ -195,6 +196,18 @@ def test_no_body_waits_for_the_garbage_collector(client, make_body, status):
         tracemalloc.stop()
         gc.enable()
     assert held < 4 * len(body)  # idle threads may each remember their last piece of work
+
+
+def test_a_refused_body_is_not_kept_with_its_connection(client):
+    body = bytes(50_000)
+    with ExitStack() as stack:
+        tracemalloc.start()
+        stack.callback(tracemalloc.stop)
+        for _ in range(40):
+            connection = stack.enter_context(begun(client, "Content-Length: 50000", "Origin: null", body=body))
+            assert answer_on(connection)[0] == 403
+        held, _ = tracemalloc.get_traced_memory()
+    assert held < 20 * len(body)
 
 
 def test_it_is_ready_only_after_the_warm_up(detector, hardware):
