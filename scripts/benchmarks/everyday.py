@@ -35,7 +35,7 @@ def main() -> int:
     parser.add_argument("--data", type=Path, required=True, metavar="DIR")
     parser.add_argument("--count", type=int, default=5000, help="images to score (default: 5000)")
     parser.add_argument("--batch", type=int, default=32, help="for Ultralytics' val (default: 32)")
-    parser.add_argument("--seconds", type=float, default=58, help="for everything together (default: 58)")
+    parser.add_argument("--seconds", type=float, default=57, help="for everything together (default: 57)")
     args = parser.parse_args()
 
     deadline = time.monotonic() + args.seconds
@@ -58,7 +58,7 @@ def main() -> int:
                 seconds = min(seconds, _MOST_OF_THE_TIME * args.seconds)
             results[name] = _measure(words, seconds, work)
             print(name, results[name], file=sys.stderr)
-    print(json.dumps({"images": args.count, **results, "times_as_fast": _ratios(results)}, indent=1))
+        print(json.dumps({"images": args.count, **results, "times_as_fast": _ratios(results)}, indent=1), flush=True)
     return int(any("error" in result for result in results.values()))
 
 
@@ -73,14 +73,19 @@ def _make_dataset(data: Path, work: Path, count: int) -> None:
         annotations[annotation["image_id"]].append(annotation)
 
     repeated = {"images": [], "annotations": [], "categories": coco["categories"]}
+    first_labels: dict[Path, Path] = {}
     originals = cycle(sorted((data / "images").iterdir()))
     for number, (image, original) in enumerate(zip(sorted(images.iterdir()), originals, strict=False)):
         entry = entries[original.name]
         repeated["images"].append({**entry, "id": number, "file_name": image.name})
         repeated["annotations"] += [{**annotation, "image_id": number} for annotation in annotations[entry["id"]]]
         labels = data / "labels" / f"{original.stem}.txt"
-        if labels.exists():
-            (work / "labels" / f"{image.stem}.txt").write_bytes(labels.read_bytes())
+        target = work / "labels" / f"{image.stem}.txt"
+        if original in first_labels:
+            target.hardlink_to(first_labels[original])
+        elif labels.exists():
+            target.write_bytes(labels.read_bytes())
+            first_labels[original] = target
     (work / "instances.json").write_text(json.dumps(repeated))
     names = read_yaml(data / "data.yaml")["names"]
     (work / "data.yaml").write_text(json.dumps({"path": str(work), "train": "images", "val": "images", "names": names}))
