@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -21,6 +22,9 @@ Work = TypeVar("Work")
 # Two keep both the decoder and the model busy; more would only make each batch smaller.
 PARTIAL_BATCHES = 2
 MAX_WAIT_SECONDS = 0.02
+# Callers whose batch has ended are woken this many at a time. A whole batch of them would queue for the GIL, and the
+# threads that run batches would wait behind them after every step.
+WOKEN_AT_ONCE = 2
 
 
 class QueueStats(NamedTuple):
@@ -30,11 +34,38 @@ class QueueStats(NamedTuple):
     images: int  # in those batches
 
 
+class _BlockedCaller:
+    """A thread that waits for its result. Once woken, it wakes the next of its batch."""
+
+    def __init__(self) -> None:
+        self.result: Any = None
+        self.others: deque[_BlockedCaller] = deque()  # of its batch, that have their results and are still asleep
+        self._has_left = False
+        self._sleep = threading.Lock()
+        self._sleep.acquire()
+
+    def wait(self) -> Any:
+        try:
+            self._sleep.acquire()
+        finally:
+            self._has_left = True  # also by an interrupt, which must not leave the others asleep
+            self.wake_one(self.others)
+        return self.result
+
+    @staticmethod
+    def wake_one(callers: "deque[_BlockedCaller]") -> None:
+        with suppress(IndexError):
+            caller = callers.popleft()
+            while caller._has_left:
+                caller = callers.popleft()
+            caller._sleep.release()
+
+
 @dataclass(slots=True)
 class _Waiting(Generic[Work]):
     work: Work
     size: int
-    future: Future
+    receiver: Future | _BlockedCaller
     arrival: float
 
 
@@ -75,32 +106,22 @@ class BatchQueue(Generic[Work]):
         self.check_open()
         future: Future = Future()
         with self._lock:
-            # A worker, here through a future's callback, must not wait for the room that only workers make.
-            while self._waiting_images + size > self.capacity and not self._closed and not self._on_worker():
-                if not block:
-                    raise QueueFullError(f"{self._waiting_images} images are waiting already. Try again shortly.")
-                self._room_made.wait()
-            self.check_open()
-            self._waiting.append(_Waiting(work, size, future, time.monotonic()))
-            self._waiting_images += size
-            if not self._workers:
-                self._start_workers()
-            if len(self._waiting) == 1 or self._waiting_images >= self._full:
-                self._work_arrived.notify()
+            self._append(work, size, future, block)
         return future
 
     def call(self, work: Work, size: int) -> Any:
         """Do a piece of work and return its result. If the queue is idle it runs on this thread, which is quickest."""
         self.check_open()
+        caller = None
         with self._lock:
             self.check_open()
             alone = not self._running and not self._waiting
-            on_this_thread = alone or self._on_worker()
-            if on_this_thread:
+            if alone or self._on_worker():
                 self._running += 1
-        if not on_this_thread:
-            return self.submit(work, size).result()
-        (result,) = self._run([work], size, alone)
+            else:
+                caller = _BlockedCaller()
+                self._append(work, size, caller, block=True)
+        result = caller.wait() if caller else self._run([work], size, alone)[0]
         if isinstance(result, BaseException):
             raise result
         return result
@@ -143,6 +164,22 @@ class BatchQueue(Generic[Work]):
                 worker.join()
         with self._lock:
             self._went_idle.wait_for(lambda: not self._running)
+
+    def _append(self, work: Work, size: int, receiver: Future | _BlockedCaller, block: bool) -> None:
+        """Queue a piece of work. Needs the lock."""
+        # A worker, here through a future's callback, must not wait for the room that only workers make.
+        while self._waiting_images + size > self.capacity and not self._closed and not self._on_worker():
+            if not block:
+                raise QueueFullError(f"{self._waiting_images} images are waiting already. Try again shortly.")
+            self._room_made.wait()
+        self.check_open()
+        if not self._workers:
+            self._start_workers()
+        before = self._waiting_images
+        self._waiting.append(_Waiting(work, size, receiver, time.monotonic()))
+        self._waiting_images += size
+        if before == 0 or before < self._full <= self._waiting_images:
+            self._work_arrived.notify()
 
     def _on_worker(self) -> bool:
         return threading.current_thread() in self._workers
@@ -189,7 +226,7 @@ class BatchQueue(Generic[Work]):
         while self._waiting and (not batch or images + self._waiting[0].size <= self._most):
             piece = self._waiting.popleft()
             self._waiting_images -= piece.size
-            if piece.future.set_running_or_notify_cancel():
+            if isinstance(piece.receiver, _BlockedCaller) or piece.receiver.set_running_or_notify_cancel():
                 batch.append(piece)
                 images += piece.size
         self._room_made.notify_all()
@@ -199,11 +236,22 @@ class BatchQueue(Generic[Work]):
 
     def _deliver(self, batch: list[_Waiting[Work]], alone: bool) -> None:
         results = self._run([piece.work for piece in batch], sum(piece.size for piece in batch), alone)
+        callers: deque[_BlockedCaller] = deque()
+        futures = []
         for piece, result in zip(batch, results, strict=True):
-            if isinstance(result, BaseException):
-                piece.future.set_exception(result)
+            if isinstance(piece.receiver, _BlockedCaller):
+                piece.receiver.result = result
+                piece.receiver.others = callers
+                callers.append(piece.receiver)
             else:
-                piece.future.set_result(result)
+                futures.append((piece.receiver, result))
+        for _ in range(WOKEN_AT_ONCE):
+            _BlockedCaller.wake_one(callers)
+        for future, result in futures:  # last, since their callbacks may take any time
+            if isinstance(result, BaseException):
+                future.set_exception(result)
+            else:
+                future.set_result(result)
 
     def _run(self, work: list[Work], images: int, alone: bool) -> list[Any]:
         """Run a batch that was counted as running. It stops counting before anyone hears of its end."""

@@ -1,6 +1,7 @@
 """The queue's scheduling, with a stand-in for the model whose batches end when the test says so."""
 
 import random
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -93,6 +94,34 @@ def test_a_cancelled_piece_is_not_run(busy):
     pieces, release = model.next_batch()
     release.set()
     assert pieces == ["d"]
+
+
+def test_an_interrupted_caller_leaves_nobody_asleep(busy, monkeypatch):
+    queue, model, releases = busy
+    monkeypatch.setattr(batching, "WOKEN_AT_ONCE", 1)
+
+    def call_when_others_wait(name, others):
+        while queue.stats().waiting < others:
+            time.sleep(0.001)
+        return queue.call(name, 1)
+
+    def interrupt_the_first():
+        while queue.stats().waiting < 3:
+            time.sleep(0.001)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with ThreadPoolExecutor(3) as threads:
+        later = [threads.submit(call_when_others_wait, name, place) for place, name in enumerate("de", 1)]
+        threads.submit(interrupt_the_first)
+        with pytest.raises(KeyboardInterrupt):
+            queue.call("c", 1)
+        signal.signal(signal.SIGINT, previous)
+        releases[0].set()
+        pieces, release = model.next_batch()
+        release.set()
+        assert pieces == list("cde")
+        assert [future.result(PATIENCE) for future in later] == list("de")
 
 
 def test_a_full_queue_blocks_until_it_is_closed():

@@ -10,6 +10,8 @@ from pipeline.gpu.memory import BufferPool
 from pipeline.images.pictures import DeviceImage
 
 _LEGACY_STREAM = 1
+_DLPACK_CUDA = 2  # unlike managed memory, it names its device
+_DEVICE_ORDINAL = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
 
 
 class _View(NamedTuple):
@@ -45,7 +47,7 @@ class GpuArrays:
         channel_stride = strides[2] if channels > 1 else 0
         owner = array
         with self._gpu.current():
-            self._check_device(pointer)
+            self._check_device(call(driver.cuPointerGetAttribute, _DEVICE_ORDINAL, pointer))
             if copy:
                 # How far the last sample is from the first along each axis; negative where the axis is reversed.
                 spans = ((height - 1) * row_stride, (width - 1) * pixel_stride, 2 * channel_stride)
@@ -58,18 +60,20 @@ class GpuArrays:
         red = pointer + 2 * channel_stride
         return DeviceImage(red, width, height, row_stride, pixel_stride, -channel_stride, owner=owner)
 
-    def _check_device(self, pointer: int) -> None:
-        attribute = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-        ordinal = call(driver.cuPointerGetAttribute, attribute, pointer)
+    def _check_device(self, ordinal: int) -> None:
         if ordinal != self._gpu.ordinal:
             raise ImageError(f"the array is on GPU {ordinal}, but this Detector runs on GPU {self._gpu.ordinal}")
 
     def _view(self, array: Any) -> _View:
-        """Runs in the producer's CUDA context, not ours."""
         if hasattr(array, "__dlpack__"):
-            # The producer makes our stream wait for its current one.
-            view = require("cuda.core.utils", "gpu").StridedMemoryView.from_dlpack(array, int(self._stream.handle))
+            kind, ordinal = array.__dlpack_device__()
+            if kind == _DLPACK_CUDA:
+                self._check_device(ordinal)
+            # The producer makes our stream wait for its current one. That needs a context, which a new thread lacks.
+            with self._gpu.current():
+                view = require("cuda.core.utils", "gpu").StridedMemoryView.from_dlpack(array, int(self._stream.handle))
             return _View(view.ptr, tuple(view.shape), view.strides, view.dtype)
+        # This runs in the producer's own context, which need not be the primary one.
         interface = array.__cuda_array_interface__
         # PyCUDA names no stream for work on the default one. Without a current context there is none to wait for.
         driver.cuStreamSynchronize(driver.CUstream(interface.get("stream") or _LEGACY_STREAM))

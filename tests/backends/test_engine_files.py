@@ -76,7 +76,7 @@ def test_another_tools_plan_with_the_four_outputs_runs(exported, built, models_f
     plan = shutil.copy(built(graph), tmp_path / "bare.engine")
     with Detector(exported(DEMO)) as on_cpu, Detector(plan) as on_gpu:
         assert share_found(on_gpu.stream(SCENES), map(record, on_cpu.stream(SCENES)), 0.9) >= 0.95
-    assert "another tool" in cli("inspect", plan).stdout
+    assert "without a JSON file" in cli("inspect", plan).stdout
 
 
 @pytest.mark.gpu

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle, islice
 
 import cv2
@@ -134,6 +135,8 @@ def test_torch_tensors_of_any_strides(detector, scene):
         assert_same(detector(form), detector(scene))
     assert_same(detector(tensor[20:, 40:]), detector(scene[20:, 40:]), pixels=1)
     assert_same(detector(torch.from_numpy(grey).cuda()), detector(grey))
+    with ThreadPoolExecutor(1) as thread:  # which has no CUDA context
+        assert_same(thread.submit(detector, tensor).result(), detector(scene))
     for wrong in (planar, tensor.float()):
         with pytest.raises(ImageError, match="uint8, HW or HWC"):
             detector(wrong)

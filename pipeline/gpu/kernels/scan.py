@@ -9,7 +9,7 @@ from pipeline.gpu.memory import ArrayLayout, PackedArrays, PinnedBuffer
 # More threads for a file are done sooner; fewer slow the engine beside them less.
 _THREADS_FOR_FEW_FILES = 512  # the kernel's THREADS, its most
 _THREADS_FOR_MANY_FILES = 128
-_MANY_FILES = 32
+_MANY_FILES = 16
 
 
 class ScanKernel:
