@@ -1,7 +1,6 @@
 """Argument types that several commands share."""
 
 import argparse
-import os
 from pathlib import Path
 
 from pipeline.errors import PipelineError
@@ -60,14 +59,6 @@ def class_list(text: str) -> list[str]:
     if not words:
         raise argparse.ArgumentTypeError("name at least one class")
     return words
-
-
-def check_writable(path: Path, flag: str) -> None:
-    """Refuse a place for an output before the work, not after it."""
-    folder = next(folder for folder in path.absolute().parents if folder.exists())
-    if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
-        cause = "is read-only" if folder.is_dir() else "is a file"
-        raise PipelineError(f"cannot write {path}: {folder} {cause}. Name another place with {flag}.")
 
 
 def add_gpu_arguments(parser: argparse.ArgumentParser) -> None:

@@ -84,9 +84,7 @@ class TerminalReport(JobObserver):
         self._say_counts()
         if summary.shrunk:
             pictures = counted(summary.shrunk, "frame" if summary.frames and not summary.images else "picture")
-            message = (
-                "The model saw %s shrunk more than %d times, so small objects may be missed. To find them, add --tile"
-            )
+            message = "The model saw %s shrunk more than %d times. If small objects are missed, add --tile"
             log.info(message, pictures, MOST_SHRINKING)
         skipped = [counted(number, kind) for kind, number in summary.passed_over.items() if number]
         if skipped:

@@ -5,23 +5,18 @@ import math
 import time
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO
 
-from pipeline.backends import describe
-from pipeline.backends.request import conf_by_class, thresholds_for
-from pipeline.classes import parse_conf
 from pipeline.detector import Detector
 from pipeline.errors import PipelineError
 from pipeline.files import is_regular
+from pipeline.job.model import RunningModel, describe_for_ray, ray_devices
 from pipeline.job.options import JobOptions
 from pipeline.job.plan import JobPlan
 from pipeline.job.sequences import expected_results
 from pipeline.job.summary import MOST_SHRINKING, JobObserver, JobSummary, truncation_fix
-from pipeline.models.devices import parse_device
-from pipeline.models.files import is_engine
 from pipeline.outputs.crops import Crops
 from pipeline.outputs.folders import drawing_names, source_of
 from pipeline.outputs.formats import FORMATS, Format, FormatContext
@@ -30,7 +25,6 @@ from pipeline.outputs.pictures import PictureFolder, save_pictures
 from pipeline.outputs.results_file import ResultsFile, ResultsStream
 from pipeline.outputs.resume import Progress
 from pipeline.results import Failure, Result
-from pipeline.spec import Spec, Thresholds
 from pipeline.text import counted, printable
 from pipeline.video import CameraLost
 
@@ -65,14 +59,6 @@ def run_job(options: JobOptions, *, stream: BinaryIO | None = None, observer: Jo
     return job.summary
 
 
-class _Model(NamedTuple):
-    """The model as it runs."""
-
-    path: Path  # an ONNX file or an engine
-    spec: Spec
-    thresholds: Thresholds
-
-
 def _refusing_none(results: Iterator[Result], list_name: str) -> Iterator[Result]:
     """The results of a list that was not read beforehand, and may turn out to be empty."""
     first = next(results, None)
@@ -100,36 +86,15 @@ class _Job:
         self._keeps_frames = False
         self.summary = JobSummary(passed_over=plan.listing.passed_over, is_live=plan.is_live)
         self.summary.has_video = plan.has_video or plan.file_list is not None
-        self._model = self._describe_for_ray() if plan.options.uses_ray else self._load_model()
+        self._model = describe_for_ray(plan) if plan.options.uses_ray else self._load_model()
 
-    def _load_model(self) -> _Model:
+    def _load_model(self) -> RunningModel:
         options = self._options
         assert not isinstance(options.device, list)
         detector = Detector(self._plan.model, device=options.device, **options.detector_options())
         self._detector = self._resources.enter_context(detector)
         self.summary.backend = detector.backend
-        return _Model(detector.model, detector.spec, detector.thresholds)
-
-    def _describe_for_ray(self) -> _Model:
-        """Learn what the workers' detectors will be like, and refuse here what they would."""
-        from pipeline import cluster
-
-        options = self._options
-        path = cluster.model_for_workers(self._plan.model, self._ray_devices(), options.ray, options.batch)
-        spec = describe(path)
-        if not is_engine(path):
-            spec = replace(spec, tail="runtime")  # on the CPU, nothing is baked in
-        conf = conf_by_class(spec.names, parse_conf(options.conf), spec.thresholds.conf)
-        others = {"iou": options.iou, "max_det": options.max_det, "agnostic": options.agnostic}
-        thresholds = thresholds_for(spec, path, spec.tail != "runtime", conf=float(conf.min()), **others)
-        return _Model(path, spec, thresholds)
-
-    def _ray_devices(self) -> str | list[int]:
-        device = self._options.device
-        if isinstance(device, list) or device == "all":
-            return device
-        one = parse_device(device)
-        return [one] if isinstance(one, int) else one
+        return RunningModel(detector.model, detector.spec, detector.thresholds)
 
     def open_outputs(self, stream: BinaryIO | None) -> None:
         """Check every place that the job writes to, and find what is left to do. Changes no file."""
@@ -288,7 +253,7 @@ class _Job:
         if self._detector is None:
             from pipeline import cluster
 
-            devices = self._ray_devices()
+            devices = ray_devices(options)
             results = cluster.stream(
                 inputs, self._model.path, options.detector_options(), devices, options.ray, **keywords
             )

@@ -53,6 +53,5 @@ class Crops(PictureFolder):
         numbers = range(len(found)) if found.track_id is None else found.track_id.tolist()
         files = {}
         for number, class_id, crop in zip(numbers, found.class_id.tolist(), found.crops(image), strict=True):
-            if crop.size:
-                files[f"{self._class_folders[class_id]}/{stem}_{number}.jpg"] = as_jpeg(crop)
+            files[f"{self._class_folders[class_id]}/{stem}_{number}.jpg"] = as_jpeg(crop)
         return files

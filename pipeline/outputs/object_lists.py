@@ -1,7 +1,7 @@
 """The JSON of `records.objects`, byte for byte, for many results at once and without Python work for each object.
 
 Each object is a row of fixed-width text fields, filled by NumPy and padded with NULs, which JSON never holds. Deleting
-the NULs leaves the text. That takes a third of the time that dictionaries do.
+the NULs leaves the text. That takes under half the time that dictionaries do.
 """
 
 from collections.abc import Sequence

@@ -183,7 +183,7 @@ def _matching_header(results: Path, job: dict[str, Any]) -> Header | None:
             change = f"no {option(key)}"
         else:
             change = f"{option(key)} {then}, not {now}"
-        raise cannot_resume(results, f"it was made with {change}. Repeat its command")
+        raise cannot_resume(results, f"it was made with {change}. Use the same options as then")
     return header
 
 

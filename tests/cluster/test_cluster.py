@@ -24,6 +24,7 @@ from pipeline.errors import PipelineError
 from pipeline.outputs.records import record
 from pipeline.results import Failure
 from tests.support import DEMO, ROOT, SCENES, cli, share_found
+from tests.video import clips
 
 ray = pytest.importorskip("ray")
 
@@ -221,3 +222,16 @@ def test_a_gpu_worker_finds_what_a_detector_does(model, tuned):
     assert [entry["source"] for entry in records(done)] == list(map(str, paths))
     with Detector(engine) as detector:
         assert share_found(detector.stream(paths), records(done), 0.9) > 0.97
+
+
+def test_a_checkpoint_tracks_and_counts_in_a_video_as_on_one_device(tmp_path):
+    scene = cv2.resize(cv2.imread(str(SCENES[0])), (320, 240))
+    clip = clips.write(tmp_path / "a.mp4", [np.roll(scene, 2 * step, axis=1) for step in range(6)])
+    words = ("detect", clip, "--model", DEMO, "--zone", "0,0,320,0,320,240,0,240", "--conf", "0.3,star=0.4")
+    on_ray = cli(*words, "--device", "cpu", "--ray", "local", "--counts", tmp_path / "ray.json")
+    here = cli(*words, "--device", "cpu", "--counts", tmp_path / "here.json")
+    assert on_ray.returncode == 0, on_ray.stderr
+    assert_same(records(on_ray), records(here))
+    counts = json.loads((tmp_path / "ray.json").read_bytes())
+    assert counts == json.loads((tmp_path / "here.json").read_bytes()) and counts["zones"][0]["entries"] > 0
+    assert "only video files" in cli(*words, "--ray", "local", "--files-from", "-", input=str(SCENES[0])).stderr

@@ -59,6 +59,8 @@ class YoloLabels(Format):
         self._folder.open()
         if self._classes_differ:
             self._folder.write(CLASSES_FILE, self._classes)
+        if self._context.tracks:
+            log.info("Tracked labels end in the track's number, so they cannot be trained on and get no %s", DATA_FILE)
         if self._images:
             self._describe(DATA_FILE, data_yaml(self._context))
         self._begun = True
@@ -88,7 +90,7 @@ class YoloLabels(Format):
         if self._folder.may_replace(name):
             self._folder.write(name, content)
         elif not (path.is_file() and path.read_bytes() == content):
-            log.warning("warning: %s is yours, so it stays as it is. Delete it to get a new one.", path)
+            log.warning("warning: kept your own %s. Delete it to get a new one.", path)
 
 
 def label_lines(found: Detections) -> bytes:
