@@ -95,7 +95,7 @@ class TerminalReport(JobObserver):
             str(place) for place in (options.out, options.draw, options.crops, options.counts) if place
         )
         if places:
-            log.info("Wrote %s", " and ".join(places))
+            log.info("Wrote %s", ", ".join(places))
 
         where = f"in {summary.errors_path}" if summary.errors_path else "in the output"
         if summary.truncated:

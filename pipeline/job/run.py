@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from pipeline.detector import Detector
-from pipeline.errors import PipelineError
+from pipeline.errors import PipelineError, option
 from pipeline.files import is_regular
 from pipeline.job.model import RunningModel, describe_for_ray, ray_devices
 from pipeline.job.options import JobOptions
@@ -206,6 +206,8 @@ class _Job:
                 self._counting.finish()
             raise
         summary.seconds = time.perf_counter() - start
+        if plan.file_list and self._options.stride > 1 and not summary.frames:
+            log.warning("warning: %s skips frames of a video, and the list held none", option("stride"))
         if self._counting:
             self._counting.finish()
 

@@ -49,7 +49,7 @@ class Format(ABC):
         self.path = context.out  # of the results file
         self.errors_path = context.out  # where failures and truncated results are recorded
         self.records_errors = True
-        self.note: Any = None  # plain data about the latest result, which a resumed job finds in its `Step`
+        self.note: Any = None  # plain data about the latest result, for its `Step` on resuming; needs group 1
         self.pictures: PictureFolder | None = None  # the images of a dataset; known after `prepare`
 
     @abstractmethod
