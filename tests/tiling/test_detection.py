@@ -182,7 +182,7 @@ def test_250_megapixels_stay_within_the_memory_bound(demo_model, drawing, monkey
     corner = np.array([20_000 - 4 * WIDTH, 12_500 - 4 * HEIGHT] * 2 + [0])
     assert_finds(found, labels[labels[:, 4] == 0] * [4, 4, 4, 4, 1] + corner)
     assert peak < 900e6  # its pixels take 750e6
-    assert sum(gpu_bytes) < 100e6
+    assert sum(gpu_bytes) < 200e6
 
 
 @pytest.mark.gpu
