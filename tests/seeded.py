@@ -19,7 +19,7 @@ def import_ultralytics():
     modern.layer_class("ultralytics.nn.tasks.DetectionModel")
 
 
-def ultralytics_model(layout, classes=3, **overrides):
+def ultralytics_model(layout, classes=3, channels=3, **overrides):
     """A model from one of Ultralytics' YAML files, whose outputs depend on its input."""
     import_ultralytics()
     from ultralytics.nn import tasks
@@ -30,16 +30,16 @@ def ultralytics_model(layout, classes=3, **overrides):
     kind = next((name for word, name in kinds.items() if word in layout), "DetectionModel")
     torch.manual_seed(0)
     activation = Conv.default_act
-    model = getattr(tasks, kind)(config, nc=classes, verbose=False)
+    model = getattr(tasks, kind)(config, ch=channels, nc=classes, verbose=False)
     Conv.default_act = activation  # a layout's own activation would stick to all later models
     model.names = {index: f"thing{index}" for index in range(classes)}
     model.task = tasks.guess_model_task(model) or "detect"
-    _enliven(model)
+    _enliven(model, channels=channels)
     return model.eval()
 
 
 @torch.no_grad()
-def _enliven(model, class_logit=-2.5, other_output=1.5):
+def _enliven(model, class_logit=-2.5, other_output=1.5, channels=3):
     """Fresh weights let the signal die, so that every anchor says the same. Scale the layers to real activations."""
     hooks = []
     for name, layer in model.named_modules():
@@ -53,7 +53,7 @@ def _enliven(model, class_logit=-2.5, other_output=1.5):
             hooks.append(
                 layer.register_forward_hook(partial(_standardise, class_logit if "cv3" in name else other_output))
             )
-    model.train()(torch.from_numpy(probe_pictures(8, SIZE, SIZE)))
+    model.train()(torch.from_numpy(probe_pictures(8, SIZE, SIZE)[:, :channels]))
     for hook in hooks:
         hook.remove()
 
@@ -64,12 +64,13 @@ def _standardise(mean, conv, _, output):
     conv.bias.sub_(output.mean((0, 2, 3))).div_(spread).add_(mean)
 
 
-def ultralytics_checkpoint(folder, layout, classes=3, **overrides):
+def ultralytics_checkpoint(folder, layout, classes=3, channels=3, **overrides):
     """The path of `ultralytics_model`, saved in half precision as its trainer does."""
-    path = folder / f"{layout}-seeded{classes}.pt"
+    kind = "grey" if channels == 1 else "seeded"
+    path = folder / f"{layout}-{kind}{classes}.pt"
     if path.exists() and not overrides:  # saving again gives other bytes, which would outdate its exports
         return path
-    model = ultralytics_model(layout, classes, **overrides).half()
+    model = ultralytics_model(layout, classes, channels, **overrides).half()
     torch.save({"model": model, "ema": None, "train_args": {"imgsz": SIZE, "task": model.task}}, path)
     return path
 

@@ -19,6 +19,7 @@ from pipeline.export.checkpoints import classic, modern
 from pipeline.export.checkpoints.classic.layers import Model
 from pipeline.export.checkpoints.load import EXPORT_IT_YOURSELF, load
 from pipeline.export.checkpoints.traceable import Traceable
+from pipeline.export.grey import take_rgb, to_grey
 from pipeline.export.heads.base import Network
 from pipeline.export.simplify import simplify
 from pipeline.export.sizes import Size
@@ -55,23 +56,39 @@ def open_checkpoint(
 
 def _open(path: Path, size: Size | None, aspect: bool, nms_free: bool) -> tuple[Network, Reference]:
     checkpoint = load(path)
+    channels = _input_channels(path, checkpoint.model)
     model = _traceable(path, checkpoint.model, nms_free)
     canvas = _canvas(model, size or _default_size(checkpoint.trained_size, model.stride), aspect)
 
     def reference(images: np.ndarray) -> list[np.ndarray]:
+        if channels == 1:
+            images = to_grey(images)
         with torch.no_grad():
             return [tensor.numpy() for tensor in model.reference(torch.from_numpy(images))]
 
-    graph = to_graph(simplify(_trace(model, canvas)))
+    graph = to_graph(simplify(_trace(model, canvas, channels)))
+    if channels == 1:
+        log.info("This model takes one channel, so the export turns colour pictures grey")
+        take_rgb(graph)
     head = model.head(list(graph.outputs), canvas)
     names = _names(getattr(checkpoint.model, "names", None), model.classes)
     return Network(graph, head, model.family, names, canvas), reference
 
 
-def _traceable(path: Path, loaded: Any, nms_free: bool) -> Traceable:
+def _input_channels(path: Path, loaded: Any) -> int:
+    """How many channels the model's images have: 1 or 3."""
     channels = next((layer.in_channels for layer in loaded.modules() if isinstance(layer, torch.nn.Conv2d)), 0)
-    if channels not in (3, 12):  # 12 behind a layer that moves 2x2 blocks into channels
-        raise PipelineError(f"{path} takes {channels}-channel images. Only RGB models can be exported.")
+    if type(loaded.model[0]).__name__ in ("Focus", "ReOrg"):  # these move 2x2 blocks into channels
+        channels //= 4
+    if channels not in (1, 3):
+        raise PipelineError(
+            f"{path} takes {channels}-channel images, and pictures are read as RGB. "
+            "Only RGB and one-channel models can be exported."
+        )
+    return channels
+
+
+def _traceable(path: Path, loaded: Any, nms_free: bool) -> Traceable:
     model = classic.Classic(loaded) if isinstance(loaded, Model) else modern.traceable(loaded, nms_free)
     if nms_free and not model.end_to_end:
         cause = "only YOLOv10, YOLO26 and RT-DETR have one"
@@ -128,10 +145,10 @@ class _ChunksAsSplits(torch.overrides.TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _trace(model: Traceable, canvas: Canvas) -> onnx.ModelProto:
+def _trace(model: Traceable, canvas: Canvas, channels: int) -> onnx.ModelProto:
     axes = {0: "batch", 2: "height", 3: "width"} if canvas.smaller else {0: "batch"}
     file: Any = io.BytesIO()
-    example = torch.zeros(TRACED_BATCH, 3, canvas.height, canvas.width)
+    example = torch.zeros(TRACED_BATCH, channels, canvas.height, canvas.width)
     if not model.any_size:
         model(example)  # fills its tables for this size, which are then traced as constants
     with _ChunksAsSplits():

@@ -212,8 +212,8 @@ def damaged_pickle(path, _):
         archive.writestr("m/data.pkl", b"\x80\x02}q")
 
 
-def grey(path, model):
-    model.model[0].conv = nn.Conv2d(1, 8, 3, 2, 1)
+def multispectral(path, model):
+    model.model[0].conv = nn.Conv2d(12, 8, 3, 2, 1)
     seeded.save_classic(model, path)
 
 
@@ -224,7 +224,7 @@ def grey(path, model):
         (classifier, "image classifier"),
         (torchscript, "TorchScript"),
         (damaged_pickle, "damaged"),
-        (grey, "1-channel images"),
+        (multispectral, "12-channel images"),
         (lambda path, model: torch.save(model.state_dict(), path), "state dict"),
         (lambda path, model: torch.save({"model": model.state_dict()}, path), "state dict"),
         (lambda path, _: torch.save(nn.Conv2d(3, 3, 1), path), "no YOLO"),
