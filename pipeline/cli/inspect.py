@@ -34,7 +34,7 @@ _NAMES_SHOWN = 8
 
 EXAMPLES = {
     "what this machine has, lacks and should install": "",
-    "a model's classes, canvas and thresholds": "weights/best.onnx",
+    "a model's classes, input size and thresholds": "weights/best.onnx",
     "how an engine was built, and whether it runs here": "weights/best.engine",
 }
 
@@ -66,10 +66,10 @@ def _detector_rows(spec: Spec) -> Rows:
     rows = {
         "model": f"{spec.family}, {spec.task}",
         "classes": f"{len(spec.names)}: {names}",
-        "canvas": f"{sizes}, {canvas.resize}, padded with {canvas.pad}",
+        "input size": f"{sizes}, {canvas.resize}, padded with {canvas.pad}",
     }
     if spec.anchors:  # else another tool's, and the rest is unknown
-        rows["tail"] = f"{spec.tail}, on the best {spec.candidates} of {spec.anchors} anchors"
+        rows["NMS"] = f"{spec.tail}, on the best {spec.candidates} of {spec.anchors} anchors"
         rows["thresholds"] = _thresholds(spec)
         rows["made from"] = f"{spec.origin.name} (SHA-256 {spec.origin.sha256[:12]})"
     return rows
@@ -82,7 +82,7 @@ def _thresholds(spec: Spec) -> str:
         nms = "no NMS needed"
     elif thresholds.agnostic:
         nms += ", agnostic"
-    changeable = "can change per run" if spec.tail == "runtime" else "baked in"
+    changeable = "can change per run" if spec.tail == "runtime" else "fixed in an engine"
     return f"conf {thresholds.conf}, {nms}, max-det {thresholds.max_det} ({changeable})"
 
 
