@@ -21,6 +21,7 @@ from pipeline.export.foreign.options import ForeignOptions
 from pipeline.export.foreign.preprocessing import describe_input
 from pipeline.export.foreign.reference import own_predictions
 from pipeline.export.foreign.stem import replace_input
+from pipeline.export.grey import take_rgb
 from pipeline.export.heads.base import Network
 from pipeline.export.heads.tables import TableHead
 from pipeline.export.simplify import simplify
@@ -42,6 +43,8 @@ def adopt_file(
     anatomy = Anatomy(file)
     identity = identify(anatomy, options)
     log.info("%s is %s; %s", file.path.name, identity.title, describe_input(identity.options))
+    if file.is_grey:
+        log.info("it takes one channel, so the export turns colour pictures grey")
     names = _given_names(identity.head, names) if names else _own_names(file, identity.head)
 
     model = _cut_at_predictions(anatomy, identity, file.batch)
@@ -91,6 +94,8 @@ def _cut_at_predictions(anatomy: Anatomy, identity: Identity, batch: int | str) 
     model = lower_opset(simplify(model))
     graph = to_graph(model)
     merge_focus(graph)
+    if anatomy.file.is_grey:
+        take_rgb(graph, anatomy.file.is_nhwc)
     replace_input(graph, identity.normalisation, anatomy.file.is_nhwc)
     return to_model(graph)
 

@@ -13,6 +13,7 @@ from pipeline.errors import PipelineError, command, option
 from pipeline.export.check import probe_pictures
 from pipeline.export.foreign.conversion import widen_to_fp32
 from pipeline.export.foreign.options import InputLayout
+from pipeline.export.grey import to_grey
 from pipeline.export.sizes import DEFAULT_SIZE, Size, aligned, show_size
 from pipeline.graph import onnxfile
 from pipeline.graph.inference import open_session
@@ -28,6 +29,7 @@ class ForeignFile:
         input_name, input_dtype: of that input.
         takes_integers: whether the file takes whole levels, from 0 to 255.
         is_nhwc: whether channels come last.
+        is_grey: whether it takes one channel.
         size, batch: the (height, width) and the number of images that it is run with.
         has_free_size, has_free_batch: whether the file leaves those open.
     """
@@ -48,6 +50,7 @@ class ForeignFile:
 
         shape = onnxfile.declared_shape(images)
         self.is_nhwc = self._choose_layout(shape, layout) == "nhwc"
+        self.is_grey = shape[3 if self.is_nhwc else 1] == 1
         sides = shape[1:3] if self.is_nhwc else shape[2:]
         self.size = self._choose_size(sides, size)
         self.has_free_size = None in sides
@@ -85,7 +88,9 @@ class ForeignFile:
         others = [tensor.name for tensor in graph.inputs if tensor.name != self.input_name]
         if others:
             raise PipelineError(f"{self.path} needs {', '.join(others)} besides the image. Export it without that.")
-        graph.inputs[0].shape = [self.batch, *self.size, 3] if self.is_nhwc else [self.batch, 3, *self.size]
+        channels = 1 if self.is_grey else 3
+        axes = [*self.size, channels] if self.is_nhwc else [channels, *self.size]
+        graph.inputs[0].shape = [self.batch, *axes]
         domains = {*STANDARD_DOMAINS, *(node.domain for node in graph.nodes)}
         graph.import_domains = [entry for entry in self.model.opset_import if entry.domain in domains]
         return graph
@@ -96,6 +101,8 @@ class ForeignFile:
 
     def feed(self, images: np.ndarray) -> dict[str, np.ndarray]:
         """ONNX Runtime's input for images [B,3,H,W] that are already in the file's own units."""
+        if self.is_grey:
+            images = to_grey(images)
         if self.is_nhwc:
             images = images.transpose(0, 2, 3, 1)
         if self.input_dtype.kind != "f":
@@ -138,11 +145,11 @@ class ForeignFile:
 
     def _choose_layout(self, shape: list[int | None], asked: InputLayout | None) -> InputLayout:
         channels: dict[InputLayout, int | None] = {"nchw": shape[1], "nhwc": shape[3]}
-        possible = [layout for layout, count in channels.items() if count == 3]
+        possible = [layout for layout, count in channels.items() if count in (1, 3)]
         if not possible:
             possible = [layout for layout, count in channels.items() if count is None]
         if not possible:
-            raise PipelineError(f"{self.path} takes {shape}, but only models with three colour channels are supported")
+            raise PipelineError(f"{self.path} takes {shape}, but only models with one or three channels are supported")
         if asked and asked not in possible:
             raise PipelineError(
                 f"{option('layout', asked)} does not fit the input of {self.path}, {shape}. Leave it out."

@@ -42,6 +42,8 @@ class Normalisation:
 def complete_options(anatomy: Anatomy, family: Family, asked: ForeignOptions) -> ForeignOptions:
     """The user's options over the family's defaults. Raises an error that names all that are still missing."""
     options = asked.over(_applicable_defaults(anatomy, family, asked))
+    if anatomy.file.is_grey:
+        options = _for_one_channel(anatomy, options, asked)
     needed = ["channels", "input_range", "resize"]
     if not family.has_one_table:
         needed.append("boxes")
@@ -83,7 +85,7 @@ def refuse_own_resizing(anatomy: Anatomy) -> None:
         shape = anatomy.shape(node.outputs[0])
         if node.op not in ("Resize", "Upsample") or file.size in (shape[2:], shape[1:3]):
             continue
-        sides = shape[2:] if shape[1] == 3 else shape[1:3]
+        sides = shape[2:] if shape[1] in (1, 3) else shape[1:3]
         size = show_size((sides[0], sides[-1]))
         fix = f"Add {option('imgsz', size)}." if file.has_free_size else "Export it with an input of that size."
         raise PipelineError(f"{file.path} resizes its input to {size} itself. {fix}")
@@ -110,6 +112,16 @@ def _applicable_defaults(anatomy: Anatomy, family: Family, asked: ForeignOptions
             )
         defaults = _with_plain_range(defaults, 255)
     return defaults
+
+
+def _for_one_channel(anatomy: Anatomy, options: ForeignOptions, asked: ForeignOptions) -> ForeignOptions:
+    """The options for a grey file, whose channel is mixed from RGB and has one mean and one deviation."""
+    path = anatomy.file.path
+    if asked.channels:
+        raise PipelineError(f"{path} takes one channel, which has no order. Leave out {option('channels')}.")
+    if len(set(options.mean or ())) > 1 or len(set(options.std or ())) > 1:
+        raise PipelineError(f"{path} takes one channel. Give {option('mean')} and {option('std')} one number each.")
+    return replace(options, channels="rgb")
 
 
 def _with_plain_range(options: ForeignOptions, input_range: int | None) -> ForeignOptions:

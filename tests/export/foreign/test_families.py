@@ -250,6 +250,6 @@ def test_files_that_hold_no_detector_are_named_for_what_they_are(path, capsys):
     assert "as a classifier does" in refusal(capsys, save(classifier, path))
     assert "feature maps" in refusal(capsys, save(classifier[0], path))
     assert "not one batch of images" in refusal(capsys, save(classifier[3], path, torch.rand(1, 4)))
-    assert "three colour channels" in refusal(capsys, save(nn.Conv2d(1, 4, 3), path, torch.rand(1, 1, 8, 8)))
+    assert "one or three channels" in refusal(capsys, save(nn.Conv2d(4, 4, 3), path, torch.rand(1, 4, 8, 8)))
     model = V5()
     assert "--grid" in refusal(capsys, save(model, path, function=model.raw))
