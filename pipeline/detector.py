@@ -50,7 +50,7 @@ class Detector:
         device: "auto", "cpu", or a GPU as 0, "cuda" or "cuda:0". With "auto", an ONNX file that `export` wrote runs
             on the CPU, and any other model on the first GPU if there is one.
         conf: keep scores above this. A number, or one for each class: "0.3,person=0.5" or {None: 0.3, "person": 0.5}.
-        iou, max_det, agnostic: override the model's. An engine that has its thresholds baked in accepts only what it
+        iou, max_det, agnostic: override the model's. An engine that has fixed thresholds accepts only what it
             can meet exactly: a higher `conf` and a lower `max_det`.
         classes: names or numbers to keep.
         batch: images per batch; by default as many as the engine takes.

@@ -30,7 +30,7 @@ def thresholds_for(spec: Spec, model: Path, baked: bool, **asked: Any) -> Thresh
         if model.suffix != ".onnx":
             fix += ", then build again"
         raise PipelineError(
-            f"{model.name} has its thresholds baked in (conf {own.conf}, iou {own.iou}, max-det {own.max_det}, "
+            f"{model.name} has fixed thresholds (conf {own.conf}, iou {own.iou}, max-det {own.max_det}, "
             f"{'agnostic' if own.agnostic else 'per class'}): conf can only be raised and max-det only lowered. "
             f"For thresholds that change per run: {fix}"
         )

@@ -92,8 +92,8 @@ def _check_fresh(model: ModelFile) -> None:
     else:
         way_through = "name it in the command"
     raise PipelineError(
-        f"{model.path} is out of date: {stale.changed} has changed since it was made. Renew it, adding any options "
-        f"that it was made with: {' && '.join(stale.renewal)}\nTo use it as it is, {way_through}."
+        f"{model.path} is out of date: {stale.changed} has changed since it was made. Make it again, with the same "
+        f"options as before: {' && '.join(stale.renewal)}\nTo use it as it is, {way_through}."
     )
 
 

@@ -159,7 +159,7 @@ def test_the_demo_needs_no_export_for_the_samples(project):
 
 
 def renewal(message):
-    return re.search(r"made with: (.*)", message)[1].replace("python -m pipeline ", "")
+    return re.search(r"as before: (.*)", message)[1].replace("python -m pipeline ", "")
 
 
 @pytest.mark.parametrize("named", [False, True])
