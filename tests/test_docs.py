@@ -6,8 +6,11 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from importlib import import_module
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -17,9 +20,13 @@ from PIL import Image
 from pipeline.cli import main
 from pipeline.gpu.device import gpu_count
 from pipeline.models import download
+from scripts import make_pictures
 from tests.support import DEMO, ROOT, SCENES, cli
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+GUIDE = ROOT / "docs" / "guide.md"  # its steps build on each other, so it has a test of its own
+PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
+OTHER_PAGES = [ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"]  # only their links are checked
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 
 # These are given to the real parser, and never run.
@@ -37,13 +44,14 @@ PARSED_ONLY = {
 NOT_RUN = {
     r"scripts/(demo|test)\b|\. \.venv/bin/activate$": "makes or enters the environment that the tests run in",
     r"tritonserver ": "is another program",
-    r"(pip|docker) ": "installs the package, which tests/test_install.py covers",
+    r"(pip|docker) ": "installs the package, which tests/test_wheel.py covers",
     r"^curl ": "needs a running server, which tests/serve covers",
 }
 
 
 def blocks(language):
-    return [(page, text) for page in PAGES for kind, text in FENCE.findall(page.read_text()) if kind == language]
+    pages = [page for page in PAGES if page != GUIDE]
+    return [(page, text) for page in pages for kind, text in FENCE.findall(page.read_text()) if kind == language]
 
 
 def commands(text):
@@ -158,10 +166,7 @@ def assert_parses(words, monkeypatch):
     assert set(stopped.value.args[0].sections) <= set(script.SECTIONS)
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.usefixtures("folder")
-@each("sh")
-def test_commands(text):
+def run_commands(text):
     for words in commands(without_engines(text)):
         if matches(NOT_RUN, words):
             assert not words[0].startswith("scripts/") or os.access(ROOT / words[0], os.X_OK)
@@ -173,6 +178,13 @@ def test_commands(text):
             assert run(*words[3:]) == 0, shlex.join(words)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("folder")
+@each("sh")
+def test_commands(text):
+    run_commands(text)
+
+
 def execute(text):
     if "localhost:8000" in text:
         pytest.skip("needs a running server: tests/serve/test_manual.py runs it")
@@ -180,11 +192,49 @@ def execute(text):
     exec(compile(text, "example", "exec"), {})
 
 
+def execute_on_cpu(text):
+    """Where there is a GPU, hide it in another process: a checkpoint's engine would take minutes to build."""
+    if not gpu_count() or '.pt"' not in text:
+        execute(without_engines(text))
+        return
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": paths}
+    subprocess.run([sys.executable, "-c", without_engines(text)], env=environment, check=True)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.usefixtures("folder")
 @each("python")
 def test_python(text):
-    execute(without_engines(text))
+    execute_on_cpu(text)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_guide_from_start_to_end(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(shutil.copytree(ROOT / "samples", tmp_path / "user"))
+    shutil.copy(DEMO, "best.pt")
+    for language, text in FENCE.findall(GUIDE.read_text()):
+        if language == "sh":
+            run_commands(text)
+        elif language == "python":
+            execute_on_cpu(text)
+        else:
+            assert text in capfd.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("folder")
+def test_our_side_of_the_table_beside_ultralytics():
+    section = README.read_text().split("## Coming from Ultralytics")[1].split("\n## ")[0]
+    cells = [row.split("|")[2] for row in section.splitlines() if row.startswith("|")]
+    calls = re.findall("`(.*?)`", " ".join(cells))
+    shell = [f"python -m {call}" for call in calls if call.startswith("pipeline ")]
+    python = [re.sub(r".*\.stream\(.*", r"list(\g<0>)", call) for call in calls if not call.startswith("pipeline ")]
+    assert shell and python
+    run_commands("\n".join(shell))
+    execute_on_cpu(
+        "\n".join(["from pipeline import Detector", "image = 'images/street.jpg'", *python, "detector.close()"])
+    )
 
 
 @pytest.mark.gpu
@@ -231,7 +281,7 @@ def test_datasets_are_read(text):
 
 def test_no_block_escapes_these_tests():
     languages = {kind for page in PAGES for kind, _ in FENCE.findall(page.read_text())}
-    assert languages == {"sh", "python", "json", "yaml", ""}  # the last holds output
+    assert languages == {"sh", "python", "json", "yaml", "text", ""}  # the last two hold output, or are not run
 
 
 def test_links_lead_to_pages_and_headings():
@@ -242,12 +292,48 @@ def test_links_lead_to_pages_and_headings():
         headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
         return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!https?://)([^)]+)\)", prose(page))]
-    broken, reached = [], {PAGES[0]}
+    pages = PAGES + OTHER_PAGES
+    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!https?://)([^)]+)\)", prose(page))]
+    broken = []
+    in_readme = {README}
     for page, link in links:
         name, _, anchor = link.partition("#")
-        reached.add(target := (page.parent / name).resolve() if name else page)
+        target = (page.parent / name).resolve() if name else page
+        if page == README:
+            in_readme.add(target)
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(f"{page.name}: {link}")
     assert not broken
-    assert reached >= set(PAGES)
+    assert in_readme >= set(pages)
+
+
+def drawn_bars(svg):
+    """The label, figure and length of each bar."""
+    groups = ElementTree.fromstring(svg).findall("{*}g")
+    return [(label.text, figure.text, float(bar.get("width"))) for label, bar, figure in groups]
+
+
+def test_the_chart_shows_the_table_of_speeds():
+    bars = make_pictures.read_bars(make_pictures.PERFORMANCE.read_text())
+    stored = (make_pictures.PICTURES / "speed.svg").read_text()
+    assert stored == make_pictures.chart(bars), "run: python -m scripts.make_pictures"
+
+
+def test_a_chart_has_the_rows_of_the_first_table_to_scale():
+    page = """
+| before | 1 |
+
+## A folder of JPEGs
+
+Some words.
+
+| | images/s | ratio |
+|---|---|---|
+| [theirs](#method), R&D | 500 | 1 |
+| **`detect`** | **2,000** | 4 |
+
+| after | 3 |
+"""
+    longest = make_pictures.LONGEST_BAR
+    bars = drawn_bars(make_pictures.chart(make_pictures.read_bars(page)))
+    assert bars == [("theirs, R&D", "500", longest / 4), ("detect", "2,000", longest)]
