@@ -131,6 +131,7 @@ def stand_ins(tmp_path_factory):
         for name in ("photos", "my-images"):
             shutil.copytree("images", name)
         shutil.copy("samples/data.yaml", ".")
+        shutil.copytree("samples/labels", "labels")
         write_coco(Path("coco"))
         write_foreign_models()
         Path("weights").mkdir()
