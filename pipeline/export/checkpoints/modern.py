@@ -11,6 +11,7 @@ from torch import nn
 
 from pipeline.environment import providers
 from pipeline.errors import PipelineError, require
+from pipeline.export.checkpoints.area_attention import merge_projections
 from pipeline.export.checkpoints.traceable import Traceable, corners, head_inputs
 from pipeline.export.heads.base import Head
 from pipeline.export.heads.distances import DistanceHead
@@ -92,6 +93,7 @@ def _check_version(model: Any) -> None:
 def traceable(model: Any, nms_free: bool) -> Traceable:
     """The adapter for a model. `nms_free` asks for the one-to-one head, if the model has a choice."""
     _check_version(model)
+    merge_projections(model)
     if type(model.model[-1]).__name__ == "RTDETRDecoder":
         return Detr(model)
     return Yolo(model, nms_free)
