@@ -1,10 +1,11 @@
-"""Masks, keypoints and angles: further maps beside the box and class maps of a `DistanceHead`."""
+"""Masks, keypoints and angles: further maps beside the box and class maps of a head."""
 
 import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pipeline.export.heads.anchors import AnchorHead
 from pipeline.export.heads.base import Decoded, Head, TopAnchors, cell_table, ones_like
 from pipeline.export.heads.distances import DistanceHead
 from pipeline.graph.ops import Ops, Tensor
@@ -12,7 +13,7 @@ from pipeline.graph.ops import Ops, Tensor
 
 @dataclass
 class _TaskHead(Head):
-    boxes: DistanceHead
+    boxes: DistanceHead | AnchorHead  # only masks come with the latter
     maps: list[Tensor]  # per level [B,channels,H,W]
 
     def anchors(self, height: int, width: int) -> int:
@@ -36,7 +37,7 @@ class MaskHead(_TaskHead):
 
     def __post_init__(self) -> None:
         self.task = "segment"
-        self.extras = self.maps[0].shape[1]
+        self.extras = self.protos.shape[1]
 
     def decode(self, ops: Ops, top: TopAnchors) -> Decoded:
         return replace(self.boxes.decode(ops, top), extras=top.cells(self.maps, self.extras), protos=self.protos)

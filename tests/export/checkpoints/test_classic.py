@@ -8,9 +8,11 @@ from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from pipeline import Detector
+from pipeline.export.check import probe_pictures
 from pipeline.export.checkpoints.classic import layers
 from pipeline.export.checkpoints.classic.folding import fold
 from pipeline.export.checkpoints.load import load
+from pipeline.export.checkpoints.traceable import head_inputs
 from pipeline.graph import onnxfile
 from pipeline.graph.inference import open_session
 from pipeline.spec import DETECTIONS
@@ -129,6 +131,48 @@ def test_yolov5_with_one_class_still_multiplies(exported, tmp_path):
     path = exported(seeded.save_classic(model, tmp_path / "halves.pt"), "--imgsz", 64, "--conf", 0.1)
     with Detector(path) as detector:
         assert set(detector(seeded.scenes(1)[0]).confidence) == {0.25}
+
+
+def segmenter(masks=4):
+    """The small YOLOv5 with the head of a segmentation model, which also keeps its base class's `forward`."""
+    model = seeded.classic_model()
+    head = model.model[-1]
+    head.__class__ = layers.Segment
+    head.detect = seeded.Call(getattr, layers.Detect, "forward")
+    head.m = nn.ModuleList(nn.Conv2d(conv.in_channels, head.na * (7 + masks), 1) for conv in head.m)
+    head.proto = layers.Proto()
+    head.proto.cv1 = layers.Conv(8, 8, 3)
+    head.proto.upsample = nn.Upsample(scale_factor=2.0)
+    head.proto.cv2 = layers.Conv(8, 8, 3)
+    head.proto.cv3 = layers.Conv(8, masks)
+    return model.eval()
+
+
+@pytest.mark.parametrize("flags", [[], ["--aspect"]])
+def test_yolov5_segmentation(exported, tmp_path, flags):
+    model = segmenter()
+    path = exported(seeded.save_classic(model, tmp_path / "segmenter.pt"), "--imgsz", 64, *flags)
+    graph, spec = onnxfile.load(path)
+    assert (spec.family, spec.task, spec.extras) == ("YOLOv5", "segment", 4)
+    images = probe_pictures(1, 64, 64)
+    _, scores, _, coefficients, protos = (out[0] for out in open_session(graph).run(None, {"images": images}))
+
+    head = model.model[-1]
+    with torch.no_grad():
+        features = head_inputs(model.model, torch.from_numpy(images))
+        maps = [conv(x).reshape(head.na, 11, -1) for conv, x in zip(head.m, features, strict=True)]
+        doubled = head.proto.cv1(features[0]).repeat_interleave(2, 2).repeat_interleave(2, 3)
+        assert protos == pytest.approx(head.proto.cv3(head.proto.cv2(doubled))[0].numpy(), abs=1e-5)
+    rows = torch.cat(maps, 2).transpose(1, 2).flatten(0, 1)
+    wanted_scores = (rows[:, 4].sigmoid() * rows[:, 5:7].amax(1).sigmoid()).numpy()
+    gaps = abs(coefficients[:, None] - rows[:, 7:].numpy()).max(2)
+    assert gaps.min(1).max() < 1e-4
+    assert scores == pytest.approx(wanted_scores[gaps.argmin(1)], abs=1e-5)
+
+    with Detector(path) as detector:
+        found = detector(seeded.scenes(1)[0])
+    assert found.mask.shape == (len(found), found.height, found.width)
+    assert found.mask.any()
 
 
 @pytest.mark.gpu

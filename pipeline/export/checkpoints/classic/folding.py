@@ -26,10 +26,9 @@ def fold(layers: Any) -> Any:
     return layers
 
 
-def head_convolutions(head: Any) -> tuple[nn.ModuleList, nn.ModuleList]:
-    """Each level's last convolution as two: one for box and objectness, and one for the classes."""
-    boxes = nn.ModuleList()
-    classes = nn.ModuleList()
+def head_convolutions(head: Any, columns: slice) -> nn.ModuleList:
+    """The part of each level's last convolution that yields these columns of every anchor."""
+    parts = nn.ModuleList()
     for level, conv in enumerate(head.m):
         weight = conv.weight
         bias = conv.bias
@@ -38,12 +37,9 @@ def head_convolutions(head: Any) -> tuple[nn.ModuleList, nn.ModuleList]:
             gain = head.im[level].implicit.flatten()
             bias = (bias + weight.flatten(1) @ shift) * gain
             weight = weight * gain.view(-1, 1, 1, 1)
-        channels = torch.arange(len(bias)).view(-1, 5 + head.nc)
-        box_channels = channels[:, :5].flatten()
-        class_channels = channels[:, 5:].flatten()
-        boxes.append(_with_weights(deepcopy(conv), weight[box_channels], bias[box_channels]))
-        classes.append(_with_weights(deepcopy(conv), weight[class_channels], bias[class_channels]))
-    return boxes, classes
+        channels = torch.arange(len(bias)).view(head.na, -1)[:, columns].flatten()
+        parts.append(_with_weights(deepcopy(conv), weight[channels], bias[channels]))
+    return parts
 
 
 def _with_weights(conv: nn.Conv2d, weight: Tensor, bias: Tensor | None) -> nn.Conv2d:

@@ -148,6 +148,15 @@ class Implicit(Saved):
     """Holds `implicit`, [1,channels,1,1], which the head adds or multiplies by."""
 
 
+class Proto(Saved):
+    """Makes the mask prototypes, at twice the size of its input."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        for part in (self.cv1, self.upsample, self.cv2, self.cv3):
+            x = part(x)
+        return x
+
+
 class Detect(nn.Module):
     """Yields a raw map [B, anchors * (5 + classes), H, W] for each level."""
 
@@ -176,6 +185,15 @@ class IDetect(Detect):
 
     # A fused head still carries `ia` and `im`, though they are in its weights. Only this method tells it apart.
     fuseforward = Detect.forward
+
+
+class Segment(Detect):
+    """Each anchor's outputs end with its mask coefficients. The prototypes follow the levels' maps."""
+
+    proto: Any
+
+    def forward(self, features: list[Tensor]) -> list[Tensor]:
+        return [*super().forward(features), self.proto(features[0])]
 
 
 class Model(nn.Module):
