@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("model", nargs="?", type=Path, help="a checkpoint, an ONNX file or a published name (default: from ./weights)")
     add("-o", "--output", type=Path, metavar="OUT.onnx", help="default: beside the input")
     add("--imgsz", metavar="SIZE", help="640, or height x width: 384x640 (default: as trained, else 640)")
-    add("--aspect", action="store_true", help="also take smaller canvases, for pictures that are not square")
+    add("--aspect", action="store_true", help="also take smaller input sizes, for pictures that are not square")
     add("--conf", "--conf-thres", type=float, metavar="C", help="keep scores above this (default: 0.25)")
     add(
         "--iou",
