@@ -21,7 +21,7 @@ def usable_tail(spec: Spec) -> Spec:
     """`spec`, with the runtime tail where this TensorRT lacks the plugin."""
     if spec.tail != "efficient" or spec.end_to_end or trt.has_plugin(PLUGIN):
         return spec
-    log.warning("warning: this TensorRT has no %s. The engine ends at the candidates; `detect` does the NMS", PLUGIN)
+    log.warning("warning: this TensorRT has no %s, so the engine has no NMS. `detect` and `Detector` do it", PLUGIN)
     return replace(spec, tail="runtime")
 
 

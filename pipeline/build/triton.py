@@ -52,7 +52,7 @@ def write_repository(model_path: Path, directory: Path, overwrite: bool = False)
     if served.spec:
         contents[LABELS] = _labels(served.spec)
         if served.spec.tail == "runtime":
-            log.warning("warning: %s ends at the candidates, so clients must apply the thresholds and NMS", model_path)
+            log.warning("warning: %s has no NMS, so clients must apply the thresholds and NMS", model_path)
 
     folder.mkdir(parents=True, exist_ok=True)
     with ownership.ManifestWriter(folder) as manifest:
@@ -115,7 +115,7 @@ def _place(model_path: Path) -> str:
 
 def _from_engine(path: Path) -> _Served:
     sidecar = read_sidecar(path)
-    log.info("The plan loads only in a Triton with TensorRT %s, on a GPU like %s", sidecar.tensorrt, sidecar.gpu)
+    log.info("The engine loads only in a Triton with TensorRT %s, on a GPU like %s", sidecar.tensorrt, sidecar.gpu)
     spec = sidecar.spec
     outputs = {}
     if spec and specs.PROTOS not in spec.outputs:  # only the plan knows the prototypes' size

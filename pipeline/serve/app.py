@@ -40,7 +40,7 @@ def create_app(
         PipelineError: the key or a name cannot be used.
     """
     if allow_host and not guard:
-        raise ValueError("allow_host has no effect without the guard")
+        raise ValueError("allow_host has no effect with guard=False")
     return App(detector, limits or Limits(), Guard(allow_host) if guard else None)
 
 

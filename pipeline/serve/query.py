@@ -40,7 +40,7 @@ def _conf(detector: Detector, values: list[str] | None) -> ClassConf | None:
     conf = parse_conf(",".join(values))
     lowest = lowest_conf(detector)
     if conf_by_class(detector.names, conf, detector.class_conf).min() < lowest:
-        raise PipelineError(f"this engine has a conf of {lowest} baked in. Ask for that or more")
+        raise PipelineError(f"this engine was exported with conf {lowest}. Ask for that or more")
     return conf
 
 

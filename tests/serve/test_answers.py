@@ -147,7 +147,7 @@ def test_a_threshold_below_an_engines_own_is_refused(detector, monkeypatch):
         assert client.post("/detect?conf=0.25", content=PHOTO).status_code == 200
         response = client.post("/detect?conf=0.5,0=0.2", content=PHOTO)
     assert response.status_code == 400
-    assert "0.25 baked in" in response.json()["error"]
+    assert "exported with conf 0.25" in response.json()["error"]
 
 
 def test_other_paths_and_methods(client):
