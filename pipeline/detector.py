@@ -1,5 +1,6 @@
 """The public `Detector`: it takes inputs in, and hands them to a back end through the batching queue."""
 
+import io
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,12 +24,16 @@ from pipeline.images.pictures import DeviceImage
 from pipeline.models.cache import runnable_model
 from pipeline.results import Detections, Failure, Result
 from pipeline.streaming import Streamer, VideoSource
-from pipeline.video import is_live, is_video, public_name
+from pipeline.video import holds_url, is_live, is_video, public_name
 from pipeline.viewing.provenance import Keep, Provenance, provenance_of, result_of
 
 if TYPE_CHECKING:
     from pipeline.video.feed import Feed
     from pipeline.video.recorded import StartFilter
+
+_NO_SUCH_URL = (
+    "it is neither a file nor a stream. Fetch it and give its bytes, or give a stream's URL by itself, as a string"
+)
 
 
 class _VideoOptions(NamedTuple):
@@ -287,10 +292,10 @@ class Detector:
         A `copy` holds only the pixels that the model needs, unless it is to be `whole`.
         """
         if isinstance(item, str):
+            if ":/" in item and not is_live(item) and holds_url(item):
+                return Failure(public_name(item), _NO_SUCH_URL)
             if is_video(item):
                 return VideoSource(item)
-            if "://" in item and not os.path.lexists(item):
-                return Failure(public_name(item), "it is neither a file nor a stream. Fetch it, and give its bytes")
             return item
         if isinstance(item, os.PathLike):
             return self._take(os.fsdecode(item), copy)
@@ -377,4 +382,6 @@ def _is_one_input(inputs: Any) -> bool:
     shape: Sequence[int] = getattr(inputs, "shape", ())
     if len(shape) == 2 or (len(shape) == 3 and (shape[2] <= 4 or shape[0] in (1, 3, 4))):
         return True
-    return isinstance(inputs, str | bytes | bytearray | memoryview | os.PathLike) or not isinstance(inputs, Iterable)
+    if isinstance(inputs, str | bytes | bytearray | memoryview | os.PathLike | io.BufferedIOBase):
+        return True
+    return not isinstance(inputs, Iterable)

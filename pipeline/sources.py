@@ -20,7 +20,7 @@ from typing import NamedTuple
 from pipeline import ownership
 from pipeline.errors import PipelineError
 from pipeline.results import Failure
-from pipeline.video import is_live, is_video
+from pipeline.video import holds_url, is_live, is_video
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".tif", ".tiff", ".bmp", ".dib", ".gif"),
@@ -90,7 +90,7 @@ def images(folder: Path) -> list[str]:
 
 def is_url(source: str) -> bool:
     """Whether a source is a stream, a webcam or in an object store, rather than a path."""
-    return "://" in source or is_live(source)
+    return "://" in source or is_live(source) or holds_url(source)
 
 
 class _Glob(NamedTuple):

@@ -12,6 +12,7 @@ from pathlib import Path
 from pipeline import sources
 from pipeline.errors import PipelineError, option
 from pipeline.results import Failure
+from pipeline.video import holds_url
 
 STDIN = Path("-")
 
@@ -51,7 +52,7 @@ class FileList:
                     yield entry
 
     def _entry(self, path: str) -> str | Failure:
-        if "://" in path:
+        if "://" in path or holds_url(path):
             return path
         if self._start != "" and not os.path.isabs(path):
             path = self._located(path)

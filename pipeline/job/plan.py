@@ -188,7 +188,7 @@ class JobPlan:
         if self.stores and not options.uses_ray:
             scheme = self.stores[0].partition("://")[0]
             fix = f"Add {option('device', 'all')} or {option('ray', 'ADDRESS')}"
-            raise PipelineError(f"{scheme}:// sources are read through Ray. {fix}.")
+            raise PipelineError(f"{scheme}:// is no stream's scheme, and stores are read through Ray. {fix}.")
         if self.stores and (options.draw or options.crops or options.resume or is_dataset):
             local_only = f"{draw}, {option('crops')}, {resume} and the dataset formats"
             raise PipelineError(f"{local_only} need local files. Mount the store, or omit them.")
@@ -247,4 +247,5 @@ def _as_text(regions: Sequence[Any]) -> str:
 
 
 def _is_in_object_store(source: str) -> bool:
-    return "://" in source and not video.is_live(source) and not os.path.lexists(source)
+    scheme, separator, _ = source.partition("://")
+    return bool(separator) and scheme.isalnum() and not video.is_live(source) and not os.path.lexists(source)

@@ -18,6 +18,7 @@ from pipeline.models.devices import Device, parse_device
 from pipeline.models.files import WEIGHTS, is_checkpoint, is_engine
 from pipeline.models.subcommand import announce, run_subcommand
 from pipeline.spec import Spec
+from pipeline.video import holds_url, public_name
 
 if TYPE_CHECKING:
     from pipeline.gpu.cuda import Gpu
@@ -47,6 +48,9 @@ def runnable_model(model: str | os.PathLike[str], device: object = "auto", *, ba
         PipelineError: the model cannot be exported or built, or the GPU that is named cannot be used.
     """
     device = parse_device(device)
+    named = os.fspath(model)
+    if holds_url(named):
+        raise PipelineError(f"{public_name(named)} is a URL. Download the model, and name its file.")
     path = Path(model)
     if not is_checkpoint(path) and is_engine(path):
         return path

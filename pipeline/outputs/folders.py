@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from pipeline.video import is_live, is_video, public_name
+from pipeline.video import holds_url, is_live, is_video, public_name
 
 _LONGEST_NAME = 240  # bytes, with room for a number under the usual limit of 255
 
@@ -62,7 +62,7 @@ def path_from(folder: str | Path, path: str | Path) -> str:
 
 def source_of(path: str) -> str:
     """The source that an input's results carry."""
-    return public_name(path) if is_live(path) else path
+    return public_name(path) if holds_url(path) else path
 
 
 def drawing_names(relative: dict[str, str]) -> dict[str, str]:

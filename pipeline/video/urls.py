@@ -16,7 +16,9 @@ HIDDEN = "***"
 TAG_DIGITS = 12
 KEY_BYTES = 32
 
-_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*://)(.*)", re.DOTALL)
+# `pathlib` takes one slash from a URL. That form counts only with a stream's scheme, so that "C:/" stays a path.
+_ONE_SLASH = "|".join(scheme.removesuffix("/") for scheme in SCHEMES)
+_SCHEME = re.compile(rf"(?<![a-z])([a-z][a-z0-9+.-]*://|{_ONE_SLASH})", re.I)
 _PARTS = re.compile(r"(?P<host>[^/?#]*)(?P<path>[^?#]*)(?P<query>\?[^#]*)?(?P<fragment>#.*)?", re.DOTALL)
 _HOST = re.compile(r"(?P<name>\[[^\]@/]+\]|[\w.%-]*)(?P<port>:\d{1,5})?(?=[/?#]|\Z)")
 _MACHINE_ADDRESS = re.compile(r"\d+(\.\d+){3}|\[.*\]|localhost")
@@ -46,6 +48,11 @@ def is_live(source: str) -> bool:
     return source[:8].lower().startswith(SCHEMES) or is_webcam(source)
 
 
+def holds_url(source: str) -> bool:
+    """Whether this is a URL, also a misspelt one: after a space or other words, or with one slash. A file is none."""
+    return ":/" in source and _SCHEME.search(source) is not None and not os.path.lexists(source)
+
+
 def public_name(source: str) -> str:
     """A source without what may be secret in a URL. A path is returned as it is.
 
@@ -53,10 +60,16 @@ def public_name(source: str) -> str:
     then ends in "#" and a tag, so that different URLs never share a name. A login does not rename a camera: it adds a
     tag only if this process has met the same address with another login.
     """
-    url = _URL.fullmatch(source) if "://" in source else None
-    if url is None:
+    found = _SCHEME.search(source) if ":/" in source else None
+    if found is None:
         return source
-    scheme, rest = url.groups()
+    if found.start() or not found[0].endswith("//"):
+        if os.path.lexists(source):
+            return source
+        mended = found[0].rstrip("/") + "//"
+        return source[: found.end()] + public_name(mended + source[found.end() :]).removeprefix(mended)
+    scheme = found[0]
+    rest = source[found.end() :]
     login, address = _split_login(rest)
     shown = _hide_secrets(scheme, address)
     if re.search(r"[/?#]", login):  # then what follows it may not be the host

@@ -3,11 +3,13 @@ import re
 import stat
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from pipeline import Detector, JobOptions, PipelineError, run_job
 from pipeline.video import public_name, urls
-from tests.support import ROOT
+from tests.support import DEMO, ROOT, SCENES
 
 TAG = re.compile(r"#[0-9a-f]{12}$")
 
@@ -24,6 +26,7 @@ def new_user(tmp_path, monkeypatch):
     [
         "mail@home/what?.mp4",
         "/dev/video0",
+        "C:/mail@home/what?.mp4",
         "http://host/clip@2x.ts",
         "http://nvr:8080/clip@2x.ts",
         "http://127.0.0.1:8080/@user/a@b/clip",
@@ -107,3 +110,42 @@ def test_names_stay_distinct_where_no_key_can_be_stored(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
     assert public_name("http://host/?id=1") == public_name("http://host/?id=1") != public_name("http://host/?id=2")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        Path("rtsp://me:secret@127.0.0.1:1/live"),
+        Path("https://127.0.0.1:1/clip.mp4?signature=secret"),
+        " rtsp://me:secret@127.0.0.1:1/live",
+        "'rtsp://me:secret@127.0.0.1:1/live'",
+        "rtspsrc location=rtsp://me:secret@127.0.0.1:1/live ! decodebin",
+    ],
+)
+def test_a_misspelt_url_keeps_its_secret(source, exported, tmp_path):
+    model = exported(DEMO)
+    with Detector(model) as detector:
+        (failure,) = detector.stream(source)
+        with pytest.raises(PipelineError, match="neither a file nor a stream") as raised:
+            detector(source)
+    assert "127.0.0.1:1" in failure.source
+    assert "secret" not in f"{failure} {raised.value}"
+
+    job = tmp_path / "job"
+    summary = run_job(JobOptions([source, SCENES[0]], model=model, out=job / "results.jsonl"))
+    assert summary.failed == 1
+    assert not [file for file in job.iterdir() if b"secret" in file.read_bytes()]
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+def test_a_url_as_the_model_is_refused_without_its_secret(kind):
+    with pytest.raises(PipelineError, match="is a URL") as raised:
+        Detector(kind("https://me:secret@127.0.0.1:1/best.pt?signature=secret"))
+    assert "secret" not in str(raised.value)
+
+
+def test_a_file_that_is_named_like_a_url_keeps_its_name(tmp_path):
+    file = tmp_path / "http:" / "me@home" / "clip.mp4"
+    file.parent.mkdir(parents=True)
+    file.touch()
+    assert public_name(str(file)) == str(file)
