@@ -130,8 +130,7 @@ def stand_ins(tmp_path_factory):
         write_inputs(sorted((ROOT / "samples" / "images").iterdir())[:8])
         for name in ("photos", "my-images"):
             shutil.copytree("images", name)
-        shutil.copy("samples/data.yaml", ".")
-        shutil.copytree("samples/labels", "labels")
+        Path("data.yaml").write_text("path: samples\n" + Path("samples/data.yaml").read_text())
         write_coco(Path("coco"))
         write_foreign_models()
         Path("weights").mkdir()
