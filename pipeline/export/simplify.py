@@ -4,11 +4,14 @@ import onnx
 
 from pipeline.errors import require
 
+# These passes write operators that only ONNX Runtime has. Versions of onnxsim without them ignore the names.
+_SKIPPED_PASSES = ("fuse_attention", "fuse_gqa")
+
 
 def simplify(model: onnx.ModelProto) -> onnx.ModelProto:
     """An equivalent model whose constants are initializers. Dynamic dimensions stay dynamic."""
     onnxsim = require("onnxsim", "export")
-    simpler: onnx.ModelProto = onnxsim.simplify(model)[0]
+    simpler: onnx.ModelProto = onnxsim.simplify(model, skipped_optimizers=list(_SKIPPED_PASSES))[0]
     graph = simpler.graph
     for index, node in reversed(list(enumerate(graph.node))):
         if node.op_type == "Constant" and node.attribute[0].name == "value":
