@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from pipeline.errors import PipelineError
+from pipeline.spec import BIT_DEPTHS
 
 
 def as_flag(name: str, value: object) -> str:
@@ -18,6 +19,40 @@ def add_overwrite_argument(parser: "argparse._ActionsContainer") -> None:
     """Add the flag that every command that writes files has."""
     explanation = "also replace files that this program did not write, or that have been changed since"
     parser.add_argument("--overwrite", action="store_true", help=explanation)
+
+
+def add_model_argument(parser: argparse.ArgumentParser) -> None:
+    """Add --model, for a command that runs one model."""
+    explanation = "a .pt, .onnx or .engine file (default: the newest in ./weights)"
+    parser.add_argument("--model", type=Path, metavar="FILE", help=explanation)
+
+
+def add_threshold_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the group of flags that say which objects to keep."""
+    group = parser.add_argument_group("what to keep (default: as exported)")
+    add_conf_argument(group)
+    add = group.add_argument
+    add("--iou", type=float, metavar="T", help="the overlap above which the lesser of two boxes is dropped")
+    add("--max-det", type=int, metavar="N", help="the most objects per image")
+    add("--agnostic", action=argparse.BooleanOptionalAction, help="let boxes of different classes suppress each other")
+    add("--classes", type=class_list, metavar="A,B", help="names or numbers, such as person,car")
+
+
+def add_bit_depth_argument(parser: "argparse._ActionsContainer") -> None:
+    explanation = "the bits in use in 16-bit images"
+    parser.add_argument("--bit-depth", type=int, choices=BIT_DEPTHS, metavar="BITS", help=explanation)
+
+
+def add_device_argument(parser: "argparse._ActionsContainer") -> None:
+    """Add --device, for a command that runs on one."""
+    parser.add_argument("--device", default="auto", help="auto, cpu or a GPU, such as 0 or cuda:0")
+
+
+def add_batch_and_decoder_arguments(parser: "argparse._ActionsContainer", decoded: str = "JPEGs") -> None:
+    """Add --batch and --decoder. `decoded` names the inputs that the command can decode on a GPU."""
+    add = parser.add_argument
+    add("--batch", type=positive, metavar="N", help="images per batch (default: as many as the engine takes)")
+    add("--decoder", choices=("auto", "gpu", "cpu"), default="auto", help=f"where {decoded} are decoded")
 
 
 def add_conf_argument(parser: "argparse._ActionsContainer", explanation: str = "keep scores above this") -> None:

@@ -8,7 +8,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipeline.cli.arguments import add_gpu_arguments, positive
+from pipeline.cli.arguments import (
+    add_device_argument,
+    add_gpu_arguments,
+    add_model_argument,
+    positive,
+)
 from pipeline.text import printable
 
 if TYPE_CHECKING:
@@ -26,17 +31,12 @@ EXAMPLES = {
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", nargs="?", metavar="SOURCE", help="images to time the whole way from files to records on")
-    add(
-        "--model",
-        type=Path,
-        metavar="FILE",
-        help="a checkpoint, an ONNX file or an engine (default: the newest in ./weights)",
-    )
+    add_model_argument(parser)
     add("--batch", type=positive, help="default: what the engine was tuned for; 1 on the CPU")
     add("--seconds", type=float, default=3, help="how long each measurement runs (default: 3)")
     add("--layers", action="store_true", help="also give the time and precision of each layer")
     add("--json", action="store_true", help="print one JSON object")
-    add("--device", default="auto", help="auto, cpu or a GPU, such as 0 or cuda:0")
+    add_device_argument(parser)
     add_gpu_arguments(parser)
 
 

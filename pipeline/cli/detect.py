@@ -11,12 +11,19 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from pipeline.cli.arguments import add_conf_argument, add_overwrite_argument, add_tile_arguments, class_list, positive
+from pipeline.cli.arguments import (
+    add_batch_and_decoder_arguments,
+    add_bit_depth_argument,
+    add_model_argument,
+    add_overwrite_argument,
+    add_threshold_arguments,
+    add_tile_arguments,
+    positive,
+)
 from pipeline.errors import PipelineError, naming
 from pipeline.gpu.device import wake
 from pipeline.job.options import FORMAT_NAMES, JobOptions
 from pipeline.models.files import CHECKPOINT_SUFFIXES, ENGINE_SUFFIXES
-from pipeline.spec import BIT_DEPTHS
 
 _MODEL_SUFFIXES = (".onnx", *ENGINE_SUFFIXES, *CHECKPOINT_SUFFIXES)
 
@@ -32,7 +39,7 @@ EXAMPLES = {
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("sources", nargs="*", metavar="SOURCE", help="an image, a video, a folder, a glob, a stream's URL or a webcam")
-    add("--model", type=Path, metavar="FILE", help="a .pt, .onnx or .engine file (default: the newest in ./weights)")
+    add_model_argument(parser)
 
     output = parser.add_argument_group("output")
     add = output.add_argument
@@ -44,13 +51,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--resume", action="store_true", help="continue the job that was writing --out")
     add_overwrite_argument(output)
 
-    keep = parser.add_argument_group("what to keep (default: as exported)")
-    add = keep.add_argument
-    add_conf_argument(keep)
-    add("--iou", type=float, metavar="T", help="the overlap above which the lesser of two boxes is dropped")
-    add("--max-det", type=int, metavar="N", help="the most objects per image")
-    add("--agnostic", action=argparse.BooleanOptionalAction, help="let boxes of different classes suppress each other")
-    add("--classes", type=class_list, metavar="A,B", help="names or numbers, such as person,car")
+    add_threshold_arguments(parser)
 
     add = parser.add_argument_group("tracking and counting").add_argument
     add("--track", action="store_true", help="give each object a track_id that it keeps from frame to frame")
@@ -65,12 +66,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--files-from", type=Path, metavar="FILE", help="a list of inputs, one on each line; - reads stdin")
     add_tile_arguments(inputs)
     add("--stride", type=positive, default=1, metavar="N", help="use every Nth frame of a video")
-    add("--bit-depth", type=int, choices=BIT_DEPTHS, metavar="BITS", help="the bits in use in 16-bit images")
+    add_bit_depth_argument(inputs)
 
-    add = parser.add_argument_group("hardware").add_argument
+    hardware = parser.add_argument_group("hardware")
+    add = hardware.add_argument
     add("--device", type=_device, default="auto", help="auto, cpu, a GPU's number, several (0,1) or all")
-    add("--batch", type=positive, metavar="N", help="images per batch (default: as many as the engine takes)")
-    add("--decoder", choices=("auto", "gpu", "cpu"), default="auto", help="where JPEGs and video are decoded")
+    add_batch_and_decoder_arguments(hardware, "JPEGs and video")
     add("--ray", metavar="ADDRESS", help="run on this Ray cluster")
 
 

@@ -6,7 +6,14 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from pipeline.cli.arguments import add_conf_argument, add_overwrite_argument, add_tile_arguments, class_list, positive
+from pipeline.cli.arguments import (
+    add_batch_and_decoder_arguments,
+    add_conf_argument,
+    add_device_argument,
+    add_overwrite_argument,
+    add_tile_arguments,
+    class_list,
+)
 
 EXAMPLES = {
     "mAP, precision, recall and the best --conf": "--model best.pt --data data.yaml",
@@ -40,9 +47,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--iou", type=float, metavar="T", help="overlap above which NMS drops a box (default: the model's)")
     add("--max-det", type=int, metavar="N", help="most detections in an image (default: 300, or what the labels need)")
     add_tile_arguments(running)
-    add("--device", default="auto", metavar="auto|cpu|N", help="where to run")
-    add("--batch", type=positive, metavar="N", help="images per batch (default: as many as the engine takes)")
-    add("--decoder", choices=("auto", "gpu", "cpu"), default="auto", help="where JPEG files are decoded")
+    add_device_argument(running)
+    add_batch_and_decoder_arguments(running)
 
 
 def run(args: argparse.Namespace) -> int:

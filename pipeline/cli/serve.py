@@ -3,11 +3,17 @@
 import argparse
 import os
 import warnings
-from pathlib import Path
 
-from pipeline.cli.arguments import add_conf_argument, add_tile_arguments, class_list, positive
+from pipeline.cli.arguments import (
+    add_batch_and_decoder_arguments,
+    add_bit_depth_argument,
+    add_device_argument,
+    add_model_argument,
+    add_threshold_arguments,
+    add_tile_arguments,
+    positive,
+)
 from pipeline.serve.options import HOST, KEY_VARIABLE, PORT, Limits
-from pipeline.spec import BIT_DEPTHS
 
 EXAMPLES = {
     f"serve your model at http://localhost:{PORT}": "--model best.pt",
@@ -19,8 +25,7 @@ _TILE_OPTIONS = ("tile", "tile_overlap")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    model = "a checkpoint, an ONNX file or an engine (default: the newest in ./weights)"
-    parser.add_argument("--model", type=Path, metavar="FILE", help=model)
+    add_model_argument(parser)
 
     add = parser.add_argument_group("address").add_argument
     add("--host", default=HOST, help=f"any but loopback needs a key in {KEY_VARIABLE} (default: %(default)s)")
@@ -38,23 +43,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default = getattr(Limits, name.replace("-", "_"))
         add(f"--{name}", type=kind, default=default, metavar="N", help=f"{explanation} (default: {default})")
 
-    keep = parser.add_argument_group("what to keep (default: as exported)")
-    add_conf_argument(keep)
-    add = keep.add_argument
-    add("--iou", type=float, metavar="T", help="the overlap above which the lesser of two boxes is dropped")
-    add("--max-det", type=int, metavar="N", help="the most objects per image")
-    add("--agnostic", action=argparse.BooleanOptionalAction, help="let boxes of different classes suppress each other")
-    add("--classes", type=class_list, metavar="A,B", help="names or numbers, such as person,car")
+    add_threshold_arguments(parser)
 
     images = parser.add_argument_group("input")
     add_tile_arguments(images)
-    bits = "the bits in use in 16-bit images"
-    images.add_argument("--bit-depth", type=int, choices=BIT_DEPTHS, metavar="BITS", help=bits)
+    add_bit_depth_argument(images)
 
-    add = parser.add_argument_group("hardware").add_argument
-    add("--device", default="auto", help="auto, cpu or one GPU's number")
-    add("--batch", type=positive, metavar="N", help="images per batch (default: as many as the engine takes)")
-    add("--decoder", choices=("auto", "gpu", "cpu"), default="auto", help="where JPEGs are decoded")
+    hardware = parser.add_argument_group("hardware")
+    add_device_argument(hardware)
+    add_batch_and_decoder_arguments(hardware)
 
 
 def run(args: argparse.Namespace) -> int:
