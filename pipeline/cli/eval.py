@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
     options = EvalOptions(**{field.name: getattr(args, field.name) for field in fields(EvalOptions)})
     evaluations = evaluate_models(models, args.data, options, eval_report.show_progress)
 
-    report = eval_report.Report(evaluations, _dataset_flags(args))
+    report = eval_report.EvalReport(evaluations, _dataset_flags(args))
     report.warn_of_losses()
     if args.json:
         report.warn_of_thresholds()

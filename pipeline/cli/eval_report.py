@@ -33,7 +33,7 @@ def show_progress(results: Iterable[Result], total: int) -> Iterator[Result]:
 
 
 @dataclass(frozen=True)
-class Report:
+class EvalReport:
     """The evaluations of one command."""
 
     evaluations: list[Evaluation]

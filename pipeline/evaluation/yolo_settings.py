@@ -24,7 +24,7 @@ _MAX_CLASSES = 1_000_000
 
 
 @dataclass(frozen=True)
-class Settings:
+class DatasetSettings:
     """What a dataset's description says. Paths are as it spells them."""
 
     path: Path
@@ -103,7 +103,7 @@ def is_settings_file(path: Path) -> bool:
     return path.suffix.lower() in (".yaml", ".yml", ".data") or path.name.lower() == "classes.txt"
 
 
-def read_settings(path: Path) -> Settings:
+def read_settings(path: Path) -> DatasetSettings:
     """Read and check a dataset's description."""
     fields = _read_fields(path)
     try:
@@ -112,7 +112,7 @@ def read_settings(path: Path) -> Settings:
         sigmas = _sigmas(fields, shape)
     except (TypeError, ValueError) as error:
         raise PipelineError(f"{path}: {error}. Correct the file.") from error
-    return Settings(path, categories, "names" in fields, shape, sigmas, fields)
+    return DatasetSettings(path, categories, "names" in fields, shape, sigmas, fields)
 
 
 def as_path(text: object) -> Path:

@@ -29,7 +29,7 @@ def models_folder() -> Path:
     return cache_dir().absolute() / "models"
 
 
-class Entry:
+class CacheEntry:
     """The place for the model that `recipe` leads to, which is anything that JSON can hold."""
 
     def __init__(self, *recipe: object) -> None:

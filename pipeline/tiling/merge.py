@@ -8,7 +8,7 @@ from pipeline.results import BatchResult, ImageRows
 from pipeline.tiling.grid import Grid
 from pipeline.tiling.masks import join_masks
 from pipeline.tiling.matching import Sightings
-from pipeline.tiling.objects import Objects, choose_objects
+from pipeline.tiling.objects import MergedObjects, choose_objects
 from pipeline.tiling.pairs import expand_ranges
 from pipeline.tiling.rotated import enclose
 
@@ -33,7 +33,7 @@ def merge_views(found: BatchResult, views: Sequence[ImageRows], grid: Grid, agno
         objects = choose_objects(sightings, grid, margin)
     else:
         each = np.arange(len(rows))
-        objects = Objects(sightings.box, each, each, each)
+        objects = MergedObjects(sightings.box, each, each, each)
 
     width, height = grid.views[0, 2:].tolist()
     truncated = any(own.truncated for own in views)
@@ -71,13 +71,13 @@ def _sightings(
     return Sightings(view, view_box, box, found.confidence[rows], kind, cut, corners)
 
 
-def _piece_ranges(objects: Objects) -> tuple[np.ndarray, np.ndarray]:
+def _piece_ranges(objects: MergedObjects) -> tuple[np.ndarray, np.ndarray]:
     """Where each object's pieces start among all, and how many it has."""
     counts = np.bincount(objects.owners, minlength=len(objects.best))
     return counts.cumsum() - counts, counts
 
 
-def _corners(corners: np.ndarray, objects: Objects) -> np.ndarray:
+def _corners(corners: np.ndarray, objects: MergedObjects) -> np.ndarray:
     """Each object's rotated box, from those of all sightings."""
     pieces = corners[objects.pieces]
     starts, counts = _piece_ranges(objects)
@@ -87,7 +87,7 @@ def _corners(corners: np.ndarray, objects: Objects) -> np.ndarray:
     return joined
 
 
-def _keypoints(points: np.ndarray, sightings: Sightings, objects: Objects, margin: float) -> np.ndarray:
+def _keypoints(points: np.ndarray, sightings: Sightings, objects: MergedObjects, margin: float) -> np.ndarray:
     """Each keypoint from the piece that is surest of it. `points` [P,K,3] are those of the pieces, in their views."""
     view_box = sightings.view_box[objects.pieces, None]
     points[..., :2] += view_box[..., :2]

@@ -14,7 +14,7 @@ _LARGE = 1 / 10  # of the picture's longer side: the shrunken picture shows larg
 _SAME_PLACE_IOU = 0.6
 
 
-class Objects(NamedTuple):
+class MergedObjects(NamedTuple):
     """M objects, best first, and the P sightings that give them their shapes: one each, or several pieces."""
 
     box: np.ndarray  # [M,4]
@@ -23,7 +23,7 @@ class Objects(NamedTuple):
     owners: np.ndarray  # [P]: the object of each
 
 
-def choose_objects(sightings: Sightings, grid: Grid, margin: float) -> Objects:
+def choose_objects(sightings: Sightings, grid: Grid, margin: float) -> MergedObjects:
     """Match at least one sighting, and give each object the best shape that there is.
 
     That is, in this order: that in the whole picture, if it is large there and no tile is surer of it; that in the
@@ -78,7 +78,7 @@ def choose_objects(sightings: Sightings, grid: Grid, margin: float) -> Objects:
     stops = np.where(from_pieces, np.append(firsts[1:], nowhere), source + 1)
     owners, places = expand_ranges(source[kept], stops[kept])
     used = in_tile[places] | from_whole[kept[owners]]
-    return Objects(box[kept], best[kept], by_object[places[used]], owners[used])
+    return MergedObjects(box[kept], best[kept], by_object[places[used]], owners[used])
 
 
 def _misnamed(boxes: np.ndarray, only_whole: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ Candidates = Mapping[str, np.ndarray]  # of one image, by the names of the bound
 
 
 @dataclass
-class Agreement:
+class Comparison:
     """Detections above `CONF`. One has a match if the other model has a box of its class there, at half that score."""
 
     images: int = 0
@@ -66,9 +66,9 @@ class Agreement:
         )
 
 
-def compare(spec: Spec, float_images: Iterable[Candidates], int8_images: Iterable[Candidates]) -> Agreement:
+def compare(spec: Spec, float_images: Iterable[Candidates], int8_images: Iterable[Candidates]) -> Comparison:
     """Match the two models' detections image by image, and add up how they differ."""
-    total = Agreement()
+    total = Comparison()
     for float_candidates, int8_candidates in zip(float_images, int8_images, strict=True):
         floats = _after_nms(spec, float_candidates)
         int8s = _after_nms(spec, int8_candidates)

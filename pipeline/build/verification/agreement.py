@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline import rle
-from pipeline.build.verification.reference import Sample, clearly_above, log_odds
+from pipeline.build.verification.reference import CheckPicture, clearly_above, log_odds
 from pipeline.geometry import box_area
 from pipeline.results import Detections
 from pipeline.spec import Thresholds
@@ -23,12 +23,12 @@ MOST_OBJECTS = 50  # of each picture are compared
 _DETAILED_OBJECTS = 8  # with their masks, keypoints or corners
 _CANDIDATES = 200  # pass the threshold of the comparison, if the engine's own allows it
 _SMALLEST_SIZE = 32  # pixels; errors do not shrink with a box that is smaller than a stride
-_NEARBY = 0.6  # as `Limits.box`: a box that suppresses another is as close as this
+_NEARBY = 0.6  # as `Tolerances.box`: a box that suppresses another is as close as this
 _SCORE_WEIGHT = 0.1  # of log-odds against box gaps, in choosing the nearest candidate
 _WHOLE_PICTURE = 6  # objects, which do not all go astray by chance
 
 
-class Limits(NamedTuple):
+class Tolerances(NamedTuple):
     """How far an object may be from the graph's, and still match."""
 
     score: float  # in log-odds
@@ -37,7 +37,7 @@ class Limits(NamedTuple):
     other_classes: float = STRAY_SHARE  # the share of all objects that may have another class
 
 
-def compared_thresholds(sample: Sample, baked: bool) -> Thresholds:
+def compared_thresholds(sample: CheckPicture, baked: bool) -> Thresholds:
     """The thresholds at which a picture's detections are compared. Unless they are baked in, something passes them."""
     own = sample.spec.thresholds
     scores = sample.scores
@@ -49,7 +49,7 @@ def compared_thresholds(sample: Sample, baked: bool) -> Thresholds:
 class Agreement:
     """How an engine's results for some pictures differ from the graph's."""
 
-    limits: Limits
+    limits: Tolerances
     repeats: float = 1  # how often each picture is among the results
     score_gaps: list[float] = field(default_factory=list)  # this and the next two: for each of the engine's objects
     box_gaps: list[float] = field(default_factory=list)
@@ -66,7 +66,7 @@ class Agreement:
         """Those that the engine found, and those that it lost."""
         return len(self.score_gaps) + self.lost
 
-    def add(self, sample: Sample, found: Detections, thresholds: Thresholds) -> None:
+    def add(self, sample: CheckPicture, found: Detections, thresholds: Thresholds) -> None:
         """Compare the engine's detections at `thresholds` with the sample's candidates."""
         most = thresholds.max_det
         boxes = found.xyxy[:most]
@@ -117,15 +117,15 @@ class Agreement:
             faults.append(f"nothing is right in {self.wrong_pictures} of the images")
         return faults
 
-    def typical_gaps(self) -> Limits:
+    def typical_gaps(self) -> Tolerances:
         """The tightest limits that these results keep."""
         all_gaps = (self.score_gaps, self.box_gaps, self.detail_gaps)
         score, box, detail = (float(np.quantile(gaps or [0], 1 - STRAY_SHARE, method="lower")) for gaps in all_gaps)
-        return Limits(score, box, detail, float(np.mean(self.other_class or [False])))
+        return Tolerances(score, box, detail, float(np.mean(self.other_class or [False])))
 
     def figures(self) -> str:
         """The typical gaps, each before its limit, and the counts."""
-        rows = zip(Limits._fields, self.typical_gaps(), self.limits, strict=True)
+        rows = zip(Tolerances._fields, self.typical_gaps(), self.limits, strict=True)
         gaps = ", ".join(f"{name} {gap:.4f}/{limit:.2f}" for name, gap, limit in rows)
         counts = f"matched {self.matched}/{len(self.score_gaps)}, lost {self.lost}/{self.expected}"
         return f"{gaps}; {counts}, surplus {self.surplus}"

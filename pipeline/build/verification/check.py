@@ -11,9 +11,9 @@ import numpy as np
 import onnx
 
 from pipeline.backends.base import Backend, BackendOptions
-from pipeline.build.verification.agreement import MOST_OBJECTS, Agreement, Limits, compared_thresholds
+from pipeline.build.verification.agreement import MOST_OBJECTS, Agreement, Tolerances, compared_thresholds
 from pipeline.build.verification.limits import limits_for
-from pipeline.build.verification.reference import Reference, Sample
+from pipeline.build.verification.reference import CheckPicture, Reference
 from pipeline.build.verification.samples import choose_samples
 from pipeline.models.files import EngineFile
 from pipeline.results import Failure
@@ -29,8 +29,8 @@ _SPEED_SECONDS = 0.3
 class Baseline:
     """What an engine is held to: the graph's results for some pictures, and how far it may be from them."""
 
-    samples: Sequence[Sample]
-    limits: Limits
+    samples: Sequence[CheckPicture]
+    limits: Tolerances
 
     @classmethod
     def of(
@@ -109,7 +109,7 @@ def measure_speed(file: EngineFile, gpu: "Gpu") -> float:
         return timer.images_per_second(_SPEED_SECONDS)
 
 
-def _batches(samples: Sequence[Sample], size: int) -> list[list[Sample]]:
+def _batches(samples: Sequence[CheckPicture], size: int) -> list[list[CheckPicture]]:
     """All samples, in batches of exactly `size` that share a canvas. Samples are repeated to fill them."""
     by_canvas = defaultdict(list)
     for sample in samples:

@@ -9,21 +9,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipeline.build.verification.agreement import STRAY_SHARE, Agreement, Limits, compared_thresholds
-from pipeline.build.verification.reference import Reference, Sample
+from pipeline.build.verification.agreement import STRAY_SHARE, Agreement, Tolerances, compared_thresholds
+from pipeline.build.verification.reference import CheckPicture, Reference
 from pipeline.build.verification.samples import too_few_objects
 from pipeline.spec import Precision
 
-LEAST_LIMITS: dict[Precision, Limits] = {
-    "fp32": Limits(score=0.05, box=0.02, detail=0.03),
-    "fp16": Limits(score=0.15, box=0.04, detail=0.05),
-    "int8": Limits(score=0.7, box=0.12, detail=0.15),
+LEAST_LIMITS: dict[Precision, Tolerances] = {
+    "fp32": Tolerances(score=0.05, box=0.02, detail=0.03),
+    "fp16": Tolerances(score=0.15, box=0.04, detail=0.05),
+    "int8": Tolerances(score=0.7, box=0.12, detail=0.15),
 }
 _TIMES_THE_NOISE: dict[Precision, float] = {"fp32": 0.2, "fp16": 1, "int8": 2}
 _MOST_OTHER_CLASSES = 0.75
 
 
-def limits_for(reference: Reference, samples: Sequence[Sample], precision: Precision) -> Limits:
+def limits_for(reference: Reference, samples: Sequence[CheckPicture], precision: Precision) -> Tolerances:
     """The limits for an engine of this graph and precision."""
     least = LEAST_LIMITS[precision]
     baked = reference.spec.tail != "runtime" and not too_few_objects(samples)
@@ -37,7 +37,7 @@ def limits_for(reference: Reference, samples: Sequence[Sample], precision: Preci
 
     gaps = with_noise.typical_gaps()
     factor = _TIMES_THE_NOISE[precision]
-    return Limits(
+    return Tolerances(
         score=max(least.score, factor * gaps.score),
         box=max(least.box, factor * gaps.box),
         detail=max(least.detail, factor * gaps.detail),

@@ -30,7 +30,7 @@ def clearly_above(scores: np.ndarray, threshold: float) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Sample:
+class CheckPicture:
     """A picture, with the graph's candidates for it."""
 
     spec: Spec
@@ -83,9 +83,9 @@ class Reference:
         self.spec = spec
         self._session = open_session(model)
 
-    def sample(self, picture: np.ndarray) -> Sample:
+    def sample(self, picture: np.ndarray) -> CheckPicture:
         """Run the graph on an HWC BGR picture."""
         planes, placement = letterbox(picture, self.spec.canvas)
         batch = np.stack([planes] * (self.spec.fixed_batch or 1))
         outputs = self._session.run(list(self.spec.boundary), {INPUT: batch})
-        return Sample(self.spec, picture, placement, Candidates(*(output[:1] for output in outputs)))
+        return CheckPicture(self.spec, picture, placement, Candidates(*(output[:1] for output in outputs)))

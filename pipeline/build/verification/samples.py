@@ -6,7 +6,7 @@ from itertools import islice
 
 import numpy as np
 
-from pipeline.build.verification.reference import Reference, Sample
+from pipeline.build.verification.reference import CheckPicture, Reference
 from pipeline.build.verification.search import mosaics
 from pipeline.export.check import probe_pictures
 from pipeline.geometry import place, resize
@@ -20,7 +20,7 @@ _ENOUGH_OBJECTS = 12
 _LEAST_OBJECTS = 6  # with fewer, an engine that finds nothing could pass
 
 
-def choose_samples(reference: Reference, users_pictures: Iterable[np.ndarray] = ()) -> list[Sample]:
+def choose_samples(reference: Reference, users_pictures: Iterable[np.ndarray] = ()) -> list[CheckPicture]:
     """Run the graph on the first of the user's pictures, and on generated ones if those show it too few objects."""
     canvas = reference.spec.canvas
     pictures = [_fitted(picture, canvas) for picture in islice(users_pictures, USERS_PICTURES)]
@@ -31,14 +31,14 @@ def choose_samples(reference: Reference, users_pictures: Iterable[np.ndarray] = 
 
     # The engine is tuned for the full canvas, and the smallest is the furthest from that.
     covered = {(sample.placement.canvas_height, sample.placement.canvas_width) for sample in samples}
-    richest = max(samples, key=Sample.clear_objects).picture
+    richest = max(samples, key=CheckPicture.clear_objects).picture
     for height, width in [(canvas.height, canvas.width), *sorted(canvas.smaller, key=np.prod)[:1]]:
         if (height, width) not in covered:
             samples.append(reference.sample(_refilled(richest, height - canvas.margin, width - canvas.margin)))
     return samples
 
 
-def too_few_objects(samples: Sequence[Sample]) -> bool:
+def too_few_objects(samples: Sequence[CheckPicture]) -> bool:
     """Whether too little passes the model's own threshold to prove an engine that has it baked in."""
     return sum(sample.clear_objects() for sample in samples) < _LEAST_OBJECTS
 
@@ -56,13 +56,13 @@ def _refilled(picture: np.ndarray, height: int, width: int) -> np.ndarray:
     return np.ascontiguousarray(picture[rows][:, columns])
 
 
-def _search(reference: Reference, wanted_objects: int) -> list[Sample]:
+def _search(reference: Reference, wanted_objects: int) -> list[CheckPicture]:
     """The best of the generated pictures, once they have enough objects or the time is up."""
     canvas = reference.spec.canvas
     height = canvas.height - canvas.margin
     width = canvas.width - canvas.margin
     deadline = time.monotonic() + SEARCH_SECONDS
-    best: list[tuple[tuple[int, float], Sample]] = []
+    best: list[tuple[tuple[int, float], CheckPicture]] = []
     for sample in islice(mosaics(reference, height, width), _SEARCH_RUNS):
         best.append(((sample.clear_objects(), float(sample.scores[0])), sample))
         best = sorted(best, key=lambda entry: entry[0], reverse=True)[:_GENERATED_PICTURES]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from pipeline.build.verification.reference import Reference, Sample
+from pipeline.build.verification.reference import CheckPicture, Reference
 
 _GRID = 4  # tiles along each side of a mosaic
 _PARENTS = 4
@@ -24,7 +24,7 @@ class _Tile(NamedTuple):
     pixels: np.ndarray
 
 
-def mosaics(reference: Reference, height: int, width: int) -> Iterator[Sample]:
+def mosaics(reference: Reference, height: int, width: int) -> Iterator[CheckPicture]:
     """Endless pictures of this size, in which the model's scores tend to rise. They are the same on every call."""
     random = np.random.default_rng(0)
     tile_size = (-(-height // _GRID), -(-width // _GRID))
@@ -44,7 +44,7 @@ def mosaics(reference: Reference, height: int, width: int) -> Iterator[Sample]:
         parents = sorted(parents, key=lambda tile: -tile.score)[:_PARENTS]
 
 
-def _tile_scores(sample: Sample, tile_height: int, tile_width: int) -> list[float]:
+def _tile_scores(sample: CheckPicture, tile_height: int, tile_width: int) -> list[float]:
     """The best score of the boxes whose centre lies in each tile."""
     boxes = np.nan_to_num(sample.candidates.boxes[0])
     centres = (boxes[:, :2] + boxes[:, 2:]) / 2 - (sample.placement.left, sample.placement.top)

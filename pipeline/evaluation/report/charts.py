@@ -24,7 +24,7 @@ _CONFUSIONS_LISTED = 15
 _OTHER = -2  # the classes that have no row in the matrix
 
 
-class Line(NamedTuple):
+class Curve(NamedTuple):
     """One curve. Both axes run from 0 to 1."""
 
     name: str
@@ -33,14 +33,14 @@ class Line(NamedTuple):
     dot: tuple[float, float] | None = None
 
 
-def precision_recall_line(name: str, curve: np.ndarray, in_use: OperatingPoint | None) -> Line:
+def precision_recall_line(name: str, curve: np.ndarray, in_use: OperatingPoint | None) -> Curve:
     """A precision-recall curve, with a dot at the threshold that `detect` would use."""
     if in_use is None or in_use.recall == 0:
-        return Line(name, RECALLS, curve)
-    return Line(name, RECALLS, curve, (in_use.recall, in_use.precision))
+        return Curve(name, RECALLS, curve)
+    return Curve(name, RECALLS, curve, (in_use.recall, in_use.precision))
 
 
-def threshold_lines(score: Score) -> list[Line]:
+def threshold_lines(score: Score) -> list[Curve]:
     """Precision, recall and F1 over the threshold, with a dot at the best F1."""
     sweep = score.sweep
     if sweep is None:
@@ -50,13 +50,13 @@ def threshold_lines(score: Score) -> list[Line]:
     if best and best.conf is not None:
         dot = (best.conf, best.f1)
     return [
-        Line("precision", sweep.conf, sweep.precision),
-        Line("recall", sweep.conf, sweep.recall),
-        Line("F1", sweep.conf, sweep.f1, dot),
+        Curve("precision", sweep.conf, sweep.precision),
+        Curve("recall", sweep.conf, sweep.recall),
+        Curve("F1", sweep.conf, sweep.f1, dot),
     ]
 
 
-def line_chart(title: str, lines: Sequence[Line], x_axis: str, y_axis: str, small: bool = False) -> Element:
+def line_chart(title: str, lines: Sequence[Curve], x_axis: str, y_axis: str, small: bool = False) -> Element:
     """A card with a chart and its legend."""
     width, height = (190, 130) if small else (460, 260)
 
