@@ -18,9 +18,8 @@ from pipeline.errors import InternalError, OutOfMemoryError, PipelineError, Queu
 
 Work = TypeVar("Work")
 
-# A batch that is not full starts only while fewer than this many are running, or after it has waited this long.
-# Two keep both the decoder and the model busy; more would only make each batch smaller.
-PARTIAL_BATCHES = 2
+# A batch that is not full starts only when no other is running, or after it has waited this long. Starting it sooner
+# makes all batches smaller, and costs more than the overlap gains.
 MAX_WAIT_SECONDS = 0.02
 # Callers whose batch has ended are woken this many at a time. A whole batch of them would queue for the GIL, and the
 # threads that run batches would wait behind them after every step.
@@ -216,7 +215,7 @@ class BatchQueue(Generic[Work]):
 
     def _delay(self) -> float:
         """The seconds for which what is waiting may wait for company."""
-        if self._waiting_images >= self._full or self._running < PARTIAL_BATCHES or self._closed:
+        if self._waiting_images >= self._full or not self._running or self._closed:
             return 0
         return self._waiting[0].arrival + MAX_WAIT_SECONDS - time.monotonic()
 

@@ -7,10 +7,11 @@ import json
 import types
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields, is_dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from pipeline.errors import PipelineError
+from pipeline.errors import PipelineError, option
 
 FORMAT = 1
 METADATA_KEY = "pipeline"
@@ -75,8 +76,9 @@ class Thresholds:
         for name, value in (("conf", self.conf), ("iou", self.iou)):
             if not 0 <= value <= 1:
                 raise PipelineError(f"{name} must be between 0 and 1, not {value}")
-        if not 1 <= self.max_det <= MAX_CANDIDATES:
-            raise PipelineError(f"max-det must be between 1 and {MAX_CANDIDATES}, not {self.max_det}")
+        if not isinstance(self.max_det, Integral) or not 1 <= self.max_det <= MAX_CANDIDATES:
+            limits = f"a whole number between 1 and {MAX_CANDIDATES}"
+            raise PipelineError(f"{option('max_det')} must be {limits}, not {self.max_det}")
 
 
 @dataclass(frozen=True)

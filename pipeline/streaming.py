@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import groupby, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pipeline.batching import PARTIAL_BATCHES, BatchQueue
+from pipeline.batching import BatchQueue
 from pipeline.concurrency import look_ahead
 from pipeline.gpu.neighbours import caller_state
 from pipeline.prefetch import Prefetcher
@@ -89,7 +89,7 @@ class Streamer:
         def can_submit() -> bool:
             if not inputs.ready or _is_video(inputs.ready[0]) or len(pending) > self.depth:
                 return False
-            return len(inputs.ready) >= self.batch or len(pending) < PARTIAL_BATCHES or inputs.ended
+            return len(inputs.ready) >= self.batch or not pending or inputs.ended
 
         def can_yield() -> bool:
             return bool(pending) and pending[0].done()

@@ -34,19 +34,15 @@ class HeldModel:
 
 @pytest.fixture
 def busy(monkeypatch):
-    """A queue with two lone pieces running, its model, and the events that end them."""
+    """A queue with a lone piece running, its model, and the event that ends that piece."""
     monkeypatch.setattr(batching, "MAX_WAIT_SECONDS", 10 * PATIENCE)
     model = HeldModel()
     queue = BatchQueue(model, full=4, most=6, workers=3)
-    releases = []
-    for name in "ab":
-        queue.submit(name, 1)
-        pieces, release = model.next_batch()
-        assert pieces == [name]  # it waited for nobody
-        releases.append(release)
-    yield queue, model, releases
-    for release in releases:
-        release.set()
+    queue.submit("a", 1)
+    pieces, release = model.next_batch()
+    assert pieces == ["a"]  # it waited for nobody
+    yield queue, model, release
+    release.set()
 
 
 def test_a_lone_call_runs_on_its_own_thread():
@@ -56,12 +52,12 @@ def test_a_lone_call_runs_on_its_own_thread():
     assert queue.call("c", 1) == (threading.current_thread(), True)
 
 
-def test_pieces_that_arrive_behind_running_batches_share_the_next(busy):
-    queue, model, releases = busy
+def test_pieces_that_arrive_behind_a_running_batch_share_the_next(busy):
+    queue, model, first = busy
     futures = [queue.submit(name, 1) for name in "cde"]
     with pytest.raises(Empty):
         model.next_batch(timeout=0.05)
-    releases[0].set()
+    first.set()
     pieces, release = model.next_batch()
     release.set()
     assert pieces == [future.result(PATIENCE) for future in futures] == list("cde")
@@ -70,14 +66,14 @@ def test_pieces_that_arrive_behind_running_batches_share_the_next(busy):
 def test_a_full_batch_starts_at_once_and_splits_no_piece(busy):
     queue, model, _ = busy
     queue.submit("c", 3)
-    queue.submit("d", 4)
+    queue.submit("d", 4)  # which does not fit beside it, and is a full batch by itself
     for name in "cd":
         pieces, release = model.next_batch()
         release.set()
         assert pieces == [name]
 
 
-def test_slow_batches_hold_a_piece_up_only_for_a_moment(busy, monkeypatch):
+def test_a_slow_batch_holds_a_piece_up_only_for_a_moment(busy, monkeypatch):
     queue, model, _ = busy
     monkeypatch.setattr(batching, "MAX_WAIT_SECONDS", 0.01)
     queue.submit("c", 1)
@@ -87,17 +83,17 @@ def test_slow_batches_hold_a_piece_up_only_for_a_moment(busy, monkeypatch):
 
 
 def test_a_cancelled_piece_is_not_run(busy):
-    queue, model, releases = busy
+    queue, model, first = busy
     assert queue.submit("c", 1).cancel()
     queue.submit("d", 1)
-    releases[0].set()
+    first.set()
     pieces, release = model.next_batch()
     release.set()
     assert pieces == ["d"]
 
 
 def test_an_interrupted_caller_leaves_nobody_asleep(busy, monkeypatch):
-    queue, model, releases = busy
+    queue, model, first = busy
     monkeypatch.setattr(batching, "WOKEN_AT_ONCE", 1)
 
     def call_when_others_wait(name, others):
@@ -117,7 +113,7 @@ def test_an_interrupted_caller_leaves_nobody_asleep(busy, monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             queue.call("c", 1)
         signal.signal(signal.SIGINT, previous)
-        releases[0].set()
+        first.set()
         pieces, release = model.next_batch()
         release.set()
         assert pieces == list("cde")
@@ -169,7 +165,7 @@ def test_a_failed_batch_gives_a_typed_error_and_the_next_one_runs(raised, expect
 
 
 def test_a_callback_may_call_submit_and_close(busy):
-    queue, model, releases = busy
+    queue, model, first = busy
     outcome = SimpleQueue()
 
     def callback(_):
@@ -179,8 +175,7 @@ def test_a_callback_may_call_submit_and_close(busy):
         outcome.put((called, [future.result(PATIENCE) for future in futures]))
 
     queue.submit("c", 1).add_done_callback(callback)
-    for release in releases:
-        release.set()
+    first.set()
     deadline = time.monotonic() + PATIENCE
     while outcome.empty() and time.monotonic() < deadline:
         try:

@@ -16,6 +16,7 @@ LAYERS = [
         "rle",
         "results",
         "geometry",
+        "polygons",
         "classes",
         "concurrency",
         "demo",

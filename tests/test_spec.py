@@ -28,6 +28,12 @@ def test_a_description_survives_storage():
     assert load(specs.dumps(SIDECAR)) == SIDECAR
 
 
+@pytest.mark.parametrize("max_det", [0, 2.5, 3841])
+def test_the_limit_on_objects_is_a_whole_number_that_an_engine_can_hold(max_det):
+    with pytest.raises(PipelineError, match="max_det must be a whole number between 1 and 3840"):
+        Thresholds(max_det=max_det)
+
+
 def test_files_of_format_1_open_whole():
     """Users have such files, so these must never be written again. A sidecar holds what ONNX metadata does."""
     assert load((ROOT / "tests/stored/sidecar-1.json").read_bytes()) == SIDECAR

@@ -39,7 +39,7 @@ def load_detector(path: Path) -> tuple[onnx.ModelProto, Spec]:
     """Read a model that `export` made, and its description. Raises a `PipelineError` for any other file."""
     model, spec = load(path)
     if spec is None:
-        raise PipelineError(f"{path} was exported by another tool. Adopt it first: {command('export', path)}")
+        raise PipelineError(f"{path} was made by another tool. Convert it first: {command('export', path)}")
     return model, spec
 
 
