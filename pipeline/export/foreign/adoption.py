@@ -8,23 +8,26 @@ from typing import Any
 import numpy as np
 import onnx
 
-from pipeline.classes import COCO_NAMES, as_names, check_name_count, numbered
-from pipeline.errors import PipelineError, option
+from pipeline.errors import option
 from pipeline.export.check import Reference
 from pipeline.export.foreign.anatomy import Anatomy
 from pipeline.export.foreign.batch import free_batch, gives_same_results
+from pipeline.export.foreign.batch_axis import follow_batch
 from pipeline.export.foreign.conversion import lower_opset, raise_opset
+from pipeline.export.foreign.detr import QUERY_FAMILIES
+from pipeline.export.foreign.families import FAMILIES
 from pipeline.export.foreign.file import ForeignFile
 from pipeline.export.foreign.focus import merge_focus
 from pipeline.export.foreign.identification import Identity, identify
+from pipeline.export.foreign.names import class_names
 from pipeline.export.foreign.options import ForeignOptions
 from pipeline.export.foreign.preprocessing import describe_input
 from pipeline.export.foreign.reference import own_predictions
 from pipeline.export.foreign.stem import replace_input
 from pipeline.export.grey import take_rgb
 from pipeline.export.heads.base import Network
-from pipeline.export.heads.tables import TableHead
 from pipeline.export.simplify import simplify
+from pipeline.export.sizes import DEFAULT_SIZE, show_size
 from pipeline.graph.ops import Graph, Ops, producer, replace, to_graph, to_model
 from pipeline.graph.patterns import QUANTIZING
 
@@ -42,10 +45,18 @@ def adopt_file(
     """The work of `adopt`, once the file is open."""
     anatomy = Anatomy(file)
     identity = identify(anatomy, options)
+    if file.has_default_size:
+        usual_size = FAMILIES[identity.family].size
+        if usual_size != DEFAULT_SIZE:
+            file.prefer_size(usual_size)
+            anatomy = Anatomy(file)
+            identity = identify(anatomy, options)
+        size = show_size(file.size)
+        log.info("%s takes any size: using %s (change it with %s)", file.path.name, size, option("imgsz"))
     log.info("%s is %s; %s", file.path.name, identity.title, describe_input(identity.options))
     if file.is_grey:
         log.info("it takes one channel, so the export turns colour pictures grey")
-    names = _given_names(identity.head, names) if names else _own_names(file, identity.head)
+    names = class_names(file, identity.head, names)
 
     model = _cut_at_predictions(anatomy, identity, file.batch)
     free = _with_free_batch(anatomy, identity, model)
@@ -72,12 +83,14 @@ def adopt_file(
 def _with_free_batch(anatomy: Anatomy, identity: Identity, fixed: onnx.ModelProto) -> onnx.ModelProto | None:
     """A model for any batch size that gives what `fixed` gives, if one can be made."""
     file = anatomy.file
-    free = free_batch(fixed)
-    if gives_same_results(free, fixed, file.batch, file.size):
+    # Ultralytics' RT-DETR is left to `free_batch`: timing caches and calibrations are keyed by the graph that it gives.
+    is_transformer = identity.family in QUERY_FAMILIES and not file.is_from_ultralytics
+    free = follow_batch(fixed) if is_transformer else free_batch(fixed)
+    if free is not None and gives_same_results(free, fixed, file.batch, file.size, any_row_order=is_transformer):
         return free
     if file.has_free_batch:  # then its own shape arithmetic can stay, though that is slower
         free = _cut_at_predictions(anatomy, identity, "batch")
-        if gives_same_results(free, fixed, file.batch, file.size):
+        if gives_same_results(free, fixed, file.batch, file.size, any_row_order=is_transformer):
             return free
     return None
 
@@ -115,39 +128,3 @@ def _fold_constants(anatomy: Anatomy, graph: Graph) -> None:
     for tensor, value in zip(foldable.values(), results[len(graph.outputs) :], strict=True):
         if isinstance(value, np.ndarray):  # and not a sequence
             replace(tensor, ops.constant(value))
-
-
-def _object_classes(head: TableHead) -> int:
-    """The number of classes without the background."""
-    if head.background >= 0:
-        return head.scores.columns - 1
-    return head.scores.columns
-
-
-def _given_names(head: TableHead, names: tuple[str, ...]) -> tuple[str, ...]:
-    """The user's names, which may be "coco" and may leave out the background."""
-    objects = _object_classes(head)
-    if names == ("coco",) and objects > 1:
-        names = COCO_NAMES.get(objects, COCO_NAMES[80])
-    if head.background >= 0 and len(names) == objects:
-        return (*names[: head.background], "background", *names[head.background :])
-    return check_name_count(names, head.scores.columns)
-
-
-def _own_names(file: ForeignFile, head: TableHead) -> tuple[str, ...]:
-    """The names in the file's metadata, else numbered ones."""
-    count = head.scores.columns
-    noted = file.literal("names")
-    if noted is None:
-        ways = f"{option('names', 'cat,dog')} or {option('names', 'FILE')}"
-        if _object_classes(head) in COCO_NAMES:
-            ways += f", or {option('names', 'coco')}"
-        log.info("it names no classes, so they are numbered: give %s", ways)
-        return numbered(count)
-    names = as_names(noted, f"the metadata of {file.path}")
-    if len(names) != count:
-        raise PipelineError(
-            f"{file.path} names {len(names)} classes but scores {count}. "
-            f"Check {option('head')}, or give {option('names')}."
-        )
-    return names

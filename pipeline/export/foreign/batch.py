@@ -6,7 +6,7 @@ import onnx
 from pipeline.export.check import probe_pictures
 from pipeline.export.sizes import Size
 from pipeline.graph.inference import open_session
-from pipeline.graph.ops import Node, Ops, Tensor, gs, to_graph, to_model
+from pipeline.graph.ops import Graph, Node, Ops, Tensor, gs, to_graph, to_model
 from pipeline.spec import INPUT
 
 _TRIAL_BATCHES = ([1, 0, 1], [0])  # of test pictures, by their number: other sizes, and another order
@@ -24,6 +24,11 @@ def free_batch(model: onnx.ModelProto) -> onnx.ModelProto:
         shape = node.outputs[0].shape
         if shape and all(isinstance(length, int) for length in shape):
             _free_node(ops, node, list(shape), batch)
+    return with_free_input(graph)
+
+
+def with_free_input(graph: Graph) -> onnx.ModelProto:
+    """The model of a graph, with any batch size declared for its input and no other shape."""
     for tensor in graph.tensors().values():
         if tensor.name == INPUT:
             tensor.shape = ["batch", *tensor.shape[1:]]
@@ -41,7 +46,7 @@ def _free_node(ops: Ops, node: Node, shape: list[int], batch: int) -> None:
     if node.op == "Reshape":
         node.inputs[1] = ops.constant([-1, *shape[1:]])
     elif node.op == "Resize":
-        _free_resize(ops, node, data, shape)
+        free_resize(ops, node, data, shape)
     elif node.op == "Expand":
         if data.shape and len(data.shape) == len(shape) and data.shape[0] == shape[0]:
             node.inputs[1] = ops.constant([1, *shape[1:]])
@@ -49,7 +54,7 @@ def _free_node(ops: Ops, node: Node, shape: list[int], batch: int) -> None:
         _free_repeated_constants(ops, node, data, rank=len(shape))
 
 
-def _free_resize(ops: Ops, node: Node, data: Tensor, shape: list[int]) -> None:
+def free_resize(ops: Ops, node: Node, data: Tensor, shape: list[int]) -> None:
     """Replace the sizes of a Resize by scales if those are whole, else by sizes that follow the batch."""
     has_sizes = len(node.inputs) == 4
     if not (has_sizes and data.shape and len(node.attrs.get("axes", shape)) == 4):
@@ -81,8 +86,13 @@ def _batched_shape(ops: Ops, data: Tensor, per_image: list[int]) -> Tensor:
     return ops.concat([batch, ops.constant(per_image)], axis=0)
 
 
-def gives_same_results(free: onnx.ModelProto, fixed: onnx.ModelProto, batch: int, size: Size) -> bool:
-    """Whether `free`, in batches of other sizes and in another order, gives each image what `fixed` gives it."""
+def gives_same_results(
+    free: onnx.ModelProto, fixed: onnx.ModelProto, batch: int, size: Size, any_row_order: bool = False
+) -> bool:
+    """Whether `free`, in batches of other sizes and in another order, gives each image what `fixed` gives it.
+
+    `any_row_order` is for outputs [B,queries,...] whose queries are picked by rank, so that rounding can swap two.
+    """
     images = probe_pictures(max(batch, 2), *size)
     session = open_session(fixed)
     runs = [session.run(None, {INPUT: part}) for part in np.split(images, len(images) // batch)]
@@ -98,6 +108,11 @@ def gives_same_results(free: onnx.ModelProto, fixed: onnx.ModelProto, batch: int
         for ours, theirs in zip(found, wanted, strict=True):
             tolerance = 1e-5 * min(abs(theirs).max(), 100)
             expected = theirs[numbers]
-            if ours.shape != expected.shape or not np.allclose(ours, expected, rtol=1e-3, atol=tolerance):
+            if ours.shape != expected.shape:
+                return False
+            if any_row_order:
+                ours = np.sort(ours, axis=1)
+                expected = np.sort(expected, axis=1)
+            if not np.allclose(ours, expected, rtol=1e-3, atol=tolerance):
                 return False
     return True

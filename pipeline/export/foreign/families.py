@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from pipeline.export.foreign.options import FamilyName, ForeignOptions
+from pipeline.export.sizes import DEFAULT_SIZE, Size
 
 
 @dataclass(frozen=True)
@@ -11,6 +12,9 @@ class Family:
     defaults: ForeignOptions
     leading_columns: int = 0  # in a YOLO's one table, those before the class scores: 4, or 5 with objectness
     margin: int = 0  # as in `Canvas`
+    needs_nms: bool = True
+    has_no_object_class: bool = False  # its last class means "no object", and a box has only the best of the others
+    size: Size = DEFAULT_SIZE  # for a file that takes any
 
     @property
     def has_one_table(self) -> bool:
@@ -23,6 +27,8 @@ _STRETCHED = replace(_LETTERBOXED, resize="stretch")
 _IMAGENET = replace(_STRETCHED, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 _YOLOX = ForeignOptions(channels="bgr", input_range=255, resize="top-left")
 _SSD = ForeignOptions(channels="rgb", resize="stretch", boxes="xyxy", activation="softmax", background=0)
+_DETR = replace(_IMAGENET, boxes="cxcywh", activation="softmax")
+_RTDETR = replace(_STRETCHED, boxes="cxcywh", activation="sigmoid")
 
 FAMILIES: dict[FamilyName, Family] = {
     "yolov8": Family("YOLOv8-style", _LETTERBOXED, leading_columns=4),
@@ -30,7 +36,10 @@ FAMILIES: dict[FamilyName, Family] = {
     "yolov6": Family("YOLOv6", _LETTERBOXED, leading_columns=5),
     "yolov7": Family("YOLOv7", _LETTERBOXED, leading_columns=5),
     "yolox": Family("YOLOX", _YOLOX, leading_columns=5),
-    "rtdetr": Family("RT-DETR", replace(_STRETCHED, boxes="cxcywh")),
+    "detr": Family("DETR", _DETR, needs_nms=False, has_no_object_class=True, size=(800, 800)),
+    "rtdetr": Family("RT-DETR", _RTDETR, needs_nms=False),
+    "dfine": Family("D-FINE", _RTDETR, needs_nms=False),
+    "rfdetr": Family("RF-DETR", replace(_DETR, activation="sigmoid"), needs_nms=False),
     "yolo-nas": Family("YOLO-NAS", replace(_LETTERBOXED, boxes="xyxy"), margin=4),
     "ppyoloe": Family("PP-YOLOE", replace(_IMAGENET, boxes="xyxy")),
     "ppyoloe+": Family("PP-YOLOE+", replace(_STRETCHED, boxes="xyxy")),

@@ -1,7 +1,6 @@
 """A foreign ONNX file as it is: its image input, its metadata, and any of its tensors on ONNX Runtime."""
 
 import ast
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,9 +16,7 @@ from pipeline.export.grey import to_grey
 from pipeline.export.sizes import DEFAULT_SIZE, Size, aligned, show_size
 from pipeline.graph import onnxfile
 from pipeline.graph.inference import open_session
-from pipeline.graph.ops import STANDARD_DOMAINS, Graph, gs, to_model
-
-log = logging.getLogger("pipeline")
+from pipeline.graph.ops import STANDARD_DOMAINS, Graph, Ops, gs, replace, to_model
 
 
 class ForeignFile:
@@ -32,6 +29,7 @@ class ForeignFile:
         is_grey: whether it takes one channel.
         size, batch: the (height, width) and the number of images that it is run with.
         has_free_size, has_free_batch: whether the file leaves those open.
+        has_default_size: whether neither the file nor the user has said which size to use.
     """
 
     def __init__(self, path: Path, layout: InputLayout | None, size: Size | None) -> None:
@@ -49,18 +47,27 @@ class ForeignFile:
         self.input_dtype = _dtype(images)
 
         shape = onnxfile.declared_shape(images)
+        if images.type.tensor_type.shape.dim[1].dim_param == "num_channels":  # as `transformers` models are exported
+            shape[1] = 3
         self.is_nhwc = self._choose_layout(shape, layout) == "nhwc"
         self.is_grey = shape[3 if self.is_nhwc else 1] == 1
         sides = shape[1:3] if self.is_nhwc else shape[2:]
         self.size = self._choose_size(sides, size)
         self.has_free_size = None in sides
+        self.has_default_size = self.has_free_size and not (size or self._noted_size())
+        self._sides = sides
         self.batch = shape[0] or 1
         self.has_free_batch = shape[0] is None
+        self._remove_mask_input(images)
         self._remove_scale_input(images)
 
     @property
     def is_from_ultralytics(self) -> bool:
         return self.metadata.get("author") == "Ultralytics"
+
+    def prefer_size(self, size: Size) -> None:
+        """Use this size for the sides that the file leaves open."""
+        self.size = (self._sides[0] or size[0], self._sides[1] or size[1])
 
     def literal(self, key: str) -> Any:
         """A metadata value, which YOLO exporters write as a Python literal. None if it is absent or something else."""
@@ -72,7 +79,7 @@ class ForeignFile:
     def no_detector(self, reason: str) -> PipelineError:
         """The error for a file that holds something else. `reason` continues a sentence about the file."""
         return PipelineError(
-            f"{self.path} {reason}, so it is no detector that export can adopt. To build an engine from it as it is: "
+            f"{self.path} {reason}, so export cannot convert it into a detector. To build an engine from it as it is: "
             + command("build", self.path)
         )
 
@@ -132,6 +139,21 @@ class ForeignFile:
             raise self.no_detector(f"takes {listed or 'no input'}, not one batch of images")
         return images[0]
 
+    def _remove_mask_input(self, images: onnx.ValueInfoProto) -> None:
+        """Make ones of the input [B,H,W] by which `transformers` tells an image's pixels from padding."""
+        masks = [value for value in onnxfile.fed_inputs(self.model) if value.name == "pixel_mask"]
+        if not masks or len(onnxfile.declared_shape(masks[0])) != 3:
+            return
+        graph = gs.import_onnx(self.model)
+        tensors = graph.tensors()
+        mask = tensors[masks[0].name]
+        ops = Ops(graph)
+        shape = ops("Gather", ops("Shape", tensors[images.name]), [0, 2, 3])
+        fixed = np.array([length or 0 for length in onnxfile.declared_shape(masks[0])], np.int64)
+        replace(mask, ops("Expand", np.ones(1, mask.dtype), ops("Where", fixed > 0, fixed, shape)))
+        graph.inputs.remove(mask)
+        self.model.graph.CopyFrom(to_model(graph).graph)
+
     def _remove_scale_input(self, images: onnx.ValueInfoProto) -> None:
         """Make ones of a second input [B,2], which scales boxes back to the photo. That is the runtime's job."""
         graph = self.model.graph
@@ -172,10 +194,6 @@ class ForeignFile:
             )
         if all(sides):
             return size
-        if not (asked or noted):
-            log.info(
-                "%s takes any size: using %s (change it with %s)", self.path.name, show_size(size), option("imgsz")
-            )
         stride = self.literal("stride")
         if isinstance(stride, int) and stride > 0:
             return aligned(size, stride)

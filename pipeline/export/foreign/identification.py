@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, get_args
 
 from pipeline.errors import PipelineError, option
-from pipeline.export.foreign import selection, separate, yolo
+from pipeline.export.foreign import detr, selection, separate, yolo
 from pipeline.export.foreign.anatomy import Anatomy
 from pipeline.export.foreign.families import FAMILIES
 from pipeline.export.foreign.nms import NmsSettings, read_nms
@@ -20,6 +20,7 @@ from pipeline.spec import Canvas, Task
 class Identity:
     """What a foreign graph is."""
 
+    family: FamilyName
     title: str  # its family, for people
     head: TableHead
     options: ForeignOptions  # the user's, with the family's defaults filled in
@@ -61,6 +62,7 @@ def identify(anatomy: Anatomy, asked: ForeignOptions) -> Identity:
     if head.coding.scale == (1, 1):  # its boxes are in pixels
         refuse_own_resizing(anatomy)
     return Identity(
+        family=reading.family,
         title=reading.title,
         head=head,
         options=reading.options,
@@ -129,10 +131,7 @@ def _find_yolo_table(
         # Only metadata rules out YOLOv7 where the head is YOLOv5's, and the user may know better.
         overrules_metadata = asked.head == "yolov7" and possible == ["yolov5"]
         if asked.head and asked.head not in possible and not overrules_metadata:
-            raise PipelineError(
-                f"{option('head', asked.head)} does not fit {anatomy.file.path}, which is built like "
-                f"{' or '.join(possible)}. Leave it out."
-            )
+            raise _built_otherwise(anatomy, asked.head, possible)
         return tensor, possible
     tables = [tensor for tensor in tensors if len(anatomy.shape(tensor)) == 3]
     if asked.head and len(tables) == 1:
@@ -151,16 +150,32 @@ def _read_as_separate(
     if tables is None or (asked.head and FAMILIES[asked.head].has_one_table):
         raise _unreadable(anatomy, outputs, asked)
 
-    possible = separate.possible_families(anatomy, tables.scores)
-    if "generic" in possible and len(tensors) == 1:  # it may as well be a YOLO with unknown arithmetic
+    possible = separate.possible_families(anatomy, tables)
+    if "generic" in possible and len(tensors) == 1 and not detr.has_queries(anatomy):
+        # It may as well be a YOLO with unknown arithmetic.
         possible = [name for name, family in FAMILIES.items() if family.has_one_table]
         possible += ["rtdetr", "generic"]
     family = _choose_family(anatomy, possible, asked)
+    _refuse_other_detr(anatomy, family, possible)
     options = complete_options(anatomy, FAMILIES[family], asked)
     images = Normalisation.of(options).apply(anatomy.file.probe_batch())
     head = separate.read_head(anatomy, tables, family, asked, nms, images)
-    head.end_to_end = family == "rtdetr"
     return _Reading(family, FAMILIES[family].title, head, options)
+
+
+def _refuse_other_detr(anatomy: Anatomy, family: FamilyName, possible: list[FamilyName]) -> None:
+    """Raise if the user names one DETR for a file that is clearly another, and the two are read differently."""
+    if len(possible) > 1 or not {family, possible[0]} <= set(detr.QUERY_FAMILIES):
+        return
+    if FAMILIES[family].defaults != FAMILIES[possible[0]].defaults:
+        raise _built_otherwise(anatomy, family, possible)
+
+
+def _built_otherwise(anatomy: Anatomy, asked: FamilyName, possible: list[FamilyName]) -> PipelineError:
+    return PipelineError(
+        f"{option('head', asked)} does not fit {anatomy.file.path}, which is built like "
+        f"{' or '.join(possible)}. Leave it out."
+    )
 
 
 def _choose_family(anatomy: Anatomy, possible: list[FamilyName], asked: ForeignOptions) -> FamilyName:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from pipeline.errors import PipelineError, option
+from pipeline.export.foreign import detr
 from pipeline.export.foreign.anatomy import RESHAPING, Anatomy, last_operator
 from pipeline.export.foreign.yolo import joined_width
 from pipeline.export.heads.tables import Piece, Table
@@ -53,10 +54,19 @@ def _from_two_tables(anatomy: Anatomy, tensors: list[Tensor], boxes_first: bool)
         if anatomy.squeezed_shape(boxes) in ((rows, 4), (4, rows)) and rows in score_shape and len(score_shape) <= 2:
             readings.append(BoxesAndScores(_table(anatomy, boxes, rows), _table(anatomy, scores, rows)))
     if len(readings) == 2:  # four classes, so only an activation can show which is which
-        readings = [pair for pair in readings if table_computed_by(anatomy, pair.scores) in ("Sigmoid", "Softmax")]
+        readings = _with_likely_scores(anatomy, readings)
         if len(readings) != 1:
             raise _ambiguous(anatomy, tensors)
     return readings[0] if readings else None
+
+
+def _with_likely_scores(anatomy: Anatomy, readings: list[BoxesAndScores]) -> list[BoxesAndScores]:
+    """The readings whose scores come from an activation. In a DETR the boxes do, and the scores may be logits."""
+    if detr.has_queries(anatomy):
+        with_logits = [pair for pair in readings if detr.holds_logits(anatomy, pair.scores)]
+        if with_logits:
+            return with_logits
+    return [pair for pair in readings if table_computed_by(anatomy, pair.scores) in ("Sigmoid", "Softmax")]
 
 
 def _table(anatomy: Anatomy, tensor: Tensor, rows: int) -> Table:

@@ -8,6 +8,7 @@ from pipeline.errors import PipelineError, option
 from pipeline.export.foreign.anatomy import Anatomy
 from pipeline.export.foreign.families import Family
 from pipeline.export.foreign.options import CHOICES, ForeignOptions
+from pipeline.export.foreign.rfdetr import read_notes
 from pipeline.export.sizes import show_size
 from pipeline.graph.ops import Node
 from pipeline.graph.patterns import constant_value
@@ -94,6 +95,9 @@ def refuse_own_resizing(anatomy: Anatomy) -> None:
 def _applicable_defaults(anatomy: Anatomy, family: Family, asked: ForeignOptions) -> ForeignOptions:
     """The family's defaults, without those that the graph or the user's options make void."""
     defaults = family.defaults
+    notes = read_notes(anatomy.file)
+    if notes is not None:
+        defaults = notes.normalisation.over(defaults)
     # What a graph does to its input itself replaces the family's habit, in a way that only the user knows.
     if any(node.op in ("Add", "Sub", "Mul", "Div") for node in anatomy.preprocessing):
         defaults = _with_plain_range(defaults, None)

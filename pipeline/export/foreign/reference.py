@@ -18,7 +18,7 @@ def own_predictions(file: ForeignFile, identity: Identity, images: np.ndarray) -
     head = identity.head
     raw = _run_in_whole_batches(file, head.tensors, identity.normalisation.apply(images))
     arrays = [array[: len(images)] for array in _decode(head, raw)]
-    if head.end_to_end:
+    if head.keeps_pairs:
         return _best_pairs(arrays)
     return arrays
 

@@ -1,10 +1,12 @@
-"""Heads that yield boxes and scores apart: YOLO-NAS, PP-YOLOE, RT-DETR, SSD, EfficientDet and any other."""
+"""Heads that yield boxes and scores apart: YOLO-NAS, PP-YOLOE, the DETRs, SSD, EfficientDet and any other."""
 
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 
 from pipeline.errors import PipelineError, option
+from pipeline.export.foreign import detr
 from pipeline.export.foreign.anatomy import Anatomy
 from pipeline.export.foreign.box_coding import infer_coding
 from pipeline.export.foreign.families import FAMILIES
@@ -18,14 +20,16 @@ _BINS = 17  # YOLO-NAS and PP-YOLOE predict each side of a box as a distribution
 _OPERATORS: dict[Activation, Literal["Sigmoid", "Softmax"]] = {"sigmoid": "Sigmoid", "softmax": "Softmax"}
 
 
-def possible_families(anatomy: Anatomy, scores: Table) -> list[FamilyName]:
+def possible_families(anatomy: Anatomy, tables: BoxesAndScores) -> list[FamilyName]:
     """The families that build such a head. "generic" among them means that the structure settles nothing."""
     operators = {node.op for node in anatomy.nodes}
     if anatomy.file.is_from_ultralytics and "GridSample" in operators:
         return ["rtdetr"]
+    if detr.has_queries(anatomy):
+        return detr.possible_families(anatomy, tables.boxes)
     softmax_shapes = [anatomy.shape(node.outputs[0]) for node in anatomy.nodes if node.op == "Softmax"]
     has_bins = any(_BINS in shape and 4 in shape for shape in softmax_shapes)
-    if not has_bins or table_computed_by(anatomy, scores) != "Sigmoid":
+    if not has_bins or table_computed_by(anatomy, tables.scores) != "Sigmoid":
         return ["ssd", "efficientdet", "generic"]
     if operators & {"GlobalAveragePool", "ReduceMean", "AveragePool"}:  # PP-YOLOE pools for attention
         return ["ppyoloe", "ppyoloe+"]
@@ -65,6 +69,8 @@ def read_head(
         raise PipelineError(f"{option('activation')}: {file.path} applies its own. Leave it out.")
 
     background = options.background
+    if background is None and FAMILIES[family].has_no_object_class:
+        background = tables.scores.columns - 1
     if asked.background is None and nms and nms.background is not None:
         background = nms.background
     if background is None and (activation == "softmax" or scores_operator == "Softmax"):
@@ -74,6 +80,8 @@ def read_head(
             f"or {option('background', 'none')}."
         )
 
+    if family in detr.QUERY_FAMILIES and not asked.boxes:
+        asked = replace(asked, boxes=detr.box_order(anatomy, tables.boxes))
     from_convolution = table_computed_by(anatomy, tables.boxes) == "Conv"
     return TableHead(
         boxes=tables.boxes,
@@ -81,6 +89,8 @@ def read_head(
         coding=infer_coding(file, boxes, tables.boxes.rows, from_convolution, family, asked, nms),
         activation=_OPERATORS[activation] if activation else None,
         background=NO_BACKGROUND if background is None else background,
+        end_to_end=not FAMILIES[family].needs_nms,
+        best_class_only=FAMILIES[family].has_no_object_class,
     )
 
 

@@ -98,6 +98,7 @@ class TableHead(Head):
     activation: Literal["Sigmoid", "Softmax"] | None = None
     background: int = -1  # it keeps its number and is never reported
     end_to_end: bool = False
+    best_class_only: bool = False  # though end to end, it reports a box under one class, as heads with NMS do
     task: Task = "detect"
     further: Table | None = None  # mask coefficients, keypoints or the angle
     flat_points: bool = False  # the keypoints have no confidence
@@ -108,6 +109,11 @@ class TableHead(Head):
             self.extras = self.further.columns * 3 // 2
         elif self.further:
             self.extras = self.further.columns
+
+    @property
+    def keeps_pairs(self) -> bool:
+        """Whether its candidates are the best pairs of box and class, so that a box may come under two classes."""
+        return self.end_to_end and not self.best_class_only
 
     @property
     def tensors(self) -> list[str]:
@@ -133,7 +139,7 @@ class TableHead(Head):
         extras = self._extras(ops, rows(self.further)) if self.further else None
         protos = _output(ops, self.protos) if self.protos else None
         table = self._activate(ops, rows(self.scores))
-        if not self.end_to_end:
+        if not self.keeps_pairs:
             return Decoded(boxes, top.rank, ops("ArgMax", table, axis=2, keepdims=0), extras, protos)
         picked, scores, classes = best_pairs(ops, top, table, self.scores.columns)
         extras = None if extras is None else take(ops, extras, picked, self.extras)
