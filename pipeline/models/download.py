@@ -19,7 +19,7 @@ _RELEASES = {
     r"yolo(v8|11|26)[nsmlx](-seg|-pose|-obb)?|yolov8[nsmlx]-oiv7|yolo12[nsmlx]|yolov10[nsmblx]|yolov9[tsmce]"
     r"|yolov9[ce]-seg|yolov5[nsmlx]6?u|yolov3(-spp|-tiny)?u"
     r"|rtdetr-[lx]": "ultralytics/assets/releases/download/v8.4.0",
-    r"yolov5[nsmlx]6?": "ultralytics/yolov5/releases/download/v7.0",
+    r"yolov5[nsmlx](6|-seg)?": "ultralytics/yolov5/releases/download/v7.0",
     r"yolov7(x|-tiny|-w6|-e6|-d6|-e6e)?": "WongKinYiu/yolov7/releases/download/v0.1",
 }
 

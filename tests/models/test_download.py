@@ -42,6 +42,7 @@ def server(tmp_path, monkeypatch):
     [
         ("yolo11n.pt", "/ultralytics/assets/releases/download/v8.4.0/yolo11n.pt"),
         ("yolov5nu", "/ultralytics/assets/releases/download/v8.4.0/yolov5nu.pt"),
+        ("yolov5n-seg.pt", "/ultralytics/yolov5/releases/download/v7.0/yolov5n-seg.pt"),
         ("weights/yolov5s6.pt", "/ultralytics/yolov5/releases/download/v7.0/yolov5s6.pt"),
         ("yolov7-tiny.pt", "/WongKinYiu/yolov7/releases/download/v0.1/yolov7-tiny.pt"),
     ],
