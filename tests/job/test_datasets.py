@@ -65,6 +65,17 @@ def test_ultralytics_trains_on_a_folder_of_labels_as_it_is(detect, mixed, monkey
     assert loaded_by_ultralytics(Path(options["out"], "data.yaml").absolute(), monkeypatch) == wanted
 
 
+@pytest.mark.parametrize("out", ["labels", "in"])
+def test_names_that_a_list_cannot_hold_are_trained_on_too(detect, monkeypatch, out):
+    for name, scene in zip([b"caf\xe9.jpg", b"caf\xe8.jpg", b"two\nlines.jpg"], SCENES[5:], strict=False):
+        shutil.copy(scene, Path("in", os.fsdecode(name)))
+    detect("in", out="wanted.jsonl")
+    for _ in range(2):
+        assert detect("in", format="yolo", out=out).is_complete
+    assert Path(out, os.fsdecode(b"caf\xe9.txt")).is_file()
+    assert loaded_by_ultralytics(Path(out, "data.yaml").absolute(), monkeypatch) == sizes_and_classes("wanted.jsonl")
+
+
 @pytest.mark.parametrize(("source", "out"), [("set/images", "set/labels"), ("in", "in")])
 def test_images_that_ultralytics_finds_where_they_are_get_no_links(detect, monkeypatch, source, out):
     shutil.copytree("in", "set/images")

@@ -5,7 +5,8 @@ and the suffix to .txt. So each label needs its image at a path that leads to it
 
 1. The user's own file, as for dataset/images and dataset/labels.
 2. A file beside the label: a link to the user's, or a JPEG for a frame and for a format that Ultralytics cannot read.
-3. Such a file in .training/images, with a link to the label in .training/labels.
+3. Such a file in .training/images, with a link to the label in .training/labels. A name that the list cannot hold
+   is changed there.
 
 The list names exactly these, so that drawings and unlabelled images in the same folders are not trained on.
 """
@@ -13,7 +14,9 @@ The list names exactly these, so that drawings and unlabelled images in the same
 # ruff: noqa: PTH110, PTH118, PTH120, PTH122, PTH206
 # Paths stay strings: with pathlib, 100,000 of them would take seconds.
 
+import hashlib
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -35,6 +38,7 @@ _READ_ALIKE = (".jpg", ".jpeg", ".png", ".bmp", ".webp")  # by every version of 
 _IMAGES = f"{os.sep}images{os.sep}"
 _LABELS = f"{os.sep}labels{os.sep}"
 _APART = ".training"
+_UNLISTABLE = re.compile("[\n\r\v\f\x1c-\x1e\x85\u2028\u2029\udc80-\udcff]")  # line ends, and bytes that are not UTF-8
 
 
 def data_yaml(context: FormatContext) -> bytes:
@@ -122,7 +126,7 @@ class TrainingImages(PictureFolder):
         return files
 
     def _image_stem(self, stem: str) -> str:
-        if self._holds_drawings or _IMAGES in self._top + stem:
+        if self._holds_drawings or _IMAGES in self._top + stem or _UNLISTABLE.search(stem):
             return _apart(stem, _IMAGES)
         return stem
 
@@ -131,12 +135,16 @@ class TrainingImages(PictureFolder):
 
     def _leads_to(self, image: str, stem: str) -> bool:
         """Whether Ultralytics can read the image at this absolute path, and finds the label `stem`.txt for it."""
+        if _UNLISTABLE.search(image):
+            return False
         label = _LABELS.join(image.rsplit(_IMAGES, 1))
         return os.path.splitext(label)[0] == self._top + stem and self._is_usable(image)
 
 
 def _apart(stem: str, folder: str) -> str:
     """A name below .training/images or .training/labels, with no later folder called `images`."""
+    if _UNLISTABLE.search(stem):
+        stem = f"{_UNLISTABLE.sub('_', stem)}-{hashlib.sha256(os.fsencode(stem)).hexdigest()[:8]}"
     *folders, last = stem.split(os.sep)
     renamed = [name + "_" if name.rstrip("_") == "images" else name for name in folders]
     return _APART + folder + os.sep.join([*renamed, last])
