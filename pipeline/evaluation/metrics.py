@@ -13,9 +13,9 @@ from faster_coco_eval import mask as coco_masks
 
 from pipeline.evaluation.dataset import Dataset, Label
 from pipeline.evaluation.matching import IOU_THRESHOLDS, Pairs
-from pipeline.evaluation.polygons import in_turning_order, intersection_area, polygon_area
 from pipeline.evaluation.predictions import Prediction
 from pipeline.evaluation.rows import FoundRows, LabelRows, pairs_by_image, pairs_in_blocks
+from pipeline.polygons import in_turning_order, intersection_area, polygon_area
 
 Kind = Literal["boxes", "rotated", "masks", "keypoints"]
 

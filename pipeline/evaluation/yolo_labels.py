@@ -8,7 +8,7 @@ import numpy as np
 
 from pipeline.errors import PipelineError
 from pipeline.evaluation.dataset import Label
-from pipeline.evaluation.polygons import polygon_area
+from pipeline.polygons import polygon_area
 from pipeline.text import read_text
 
 PERSON_SHARE = 0.53  # of its box that a person covers on average: the customary scale for keypoints without a mask

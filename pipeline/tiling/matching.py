@@ -62,8 +62,8 @@ def _shared_iou(sightings: Sightings, first: np.ndarray, second: np.ndarray, mar
 
     iou = box_iou(within(sightings.box[first]), within(sightings.box[second]))
     if sightings.corners is not None:
-        for pair in np.flatnonzero((iou > 0) & ~too_thin.any(axis=1)):
-            iou[pair] = iou_within(sightings.corners[first[pair]], sightings.corners[second[pair]], shared[pair])
+        pairs = np.flatnonzero((iou > 0) & ~too_thin.any(axis=1))
+        iou[pairs] = iou_within(sightings.corners[first[pairs]], sightings.corners[second[pairs]], shared[pairs])
     return iou
 
 

@@ -1,24 +1,21 @@
 """Rotated boxes across seams. Each is FP32 [4,2]: its corners in order."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
-Polygon = list[list[float]]  # convex: x and y of each corner, in order
+from pipeline.polygons import clip, in_turning_order, intersection_area, polygon_area, signed_area
+
+_CORNERS = [[0, 1], [2, 1], [2, 3], [0, 3]]  # of x1, y1, x2, y2, in turning order
 
 
-def iou_within(one: np.ndarray, other: np.ndarray, region: np.ndarray) -> float:
-    """The IoU of the parts of two rotated boxes that lie in `region`: x1, y1, x2, y2."""
-    left, top, right, bottom = region.tolist()
-    outline = [[left, top], [right, top], [right, bottom], [left, bottom]]
-    one_part = _clip(one.tolist(), outline)
-    other_part = _clip(other.tolist(), outline)
-    one_area = abs(_signed_area(one_part))
-    other_area = abs(_signed_area(other_part))
-    if not one_area or not other_area:
-        return 0
-    intersection = abs(_signed_area(_clip(one_part, other.tolist())))
-    return intersection / (one_area + other_area - intersection)
+def iou_within(first: np.ndarray, second: np.ndarray, regions: np.ndarray) -> np.ndarray:
+    """The IoU of the parts of each pair of rotated boxes [N,4,2] that lie in its region [N,4]: x1, y1, x2, y2."""
+    outlines = regions[:, _CORNERS].astype(np.float64)  # FP32 is too coarse for areas far from the origin
+    windows = in_turning_order(second.astype(np.float64))
+    first_parts = clip(first.astype(np.float64), outlines)
+    second_areas = intersection_area(outlines, windows)
+    intersection = np.minimum(intersection_area(windows, first_parts), second_areas)
+    union = polygon_area(first_parts) + second_areas - intersection
+    return intersection / np.where(union > 0, union, 1)
 
 
 def enclose(pieces: np.ndarray) -> np.ndarray:
@@ -26,36 +23,9 @@ def enclose(pieces: np.ndarray) -> np.ndarray:
     import cv2
 
     corners = cv2.boxPoints(cv2.minAreaRect(pieces.reshape(-1, 2)))
-    if (_signed_area(corners.tolist()) > 0) != (_signed_area(pieces[0].tolist()) > 0):
+    if (signed_area(corners.astype(np.float64)) > 0) != (signed_area(pieces[0].astype(np.float64)) > 0):
         corners = corners[::-1]
     heading = pieces[0, 0] - pieces[0, 3]
     sides = corners - np.roll(corners, 1, axis=0)
     alignment = sides @ heading / np.maximum(np.linalg.norm(sides, axis=1), 1e-6)
     return np.roll(corners, -int(alignment.argmax()), axis=0)
-
-
-def _clip(polygon: Polygon, window: Polygon) -> Polygon:
-    """The part of a polygon inside another, by Sutherland and Hodgman's method."""
-    turn = 1 if _signed_area(window) > 0 else -1
-    for (x1, y1), (x2, y2) in _edges(window):
-        depths = [turn * ((x2 - x1) * (y - y1) - (y2 - y1) * (x - x1)) for x, y in polygon]
-        if min(depths, default=0) >= 0:
-            continue
-        kept = []
-        for index, (x, y) in enumerate(polygon):
-            if (depths[index - 1] < 0) != (depths[index] < 0):
-                back = depths[index] / (depths[index] - depths[index - 1])
-                last_x, last_y = polygon[index - 1]
-                kept.append([x + back * (last_x - x), y + back * (last_y - y)])
-            if depths[index] >= 0:
-                kept.append([x, y])
-        polygon = kept
-    return polygon
-
-
-def _signed_area(polygon: Polygon) -> float:
-    return sum(x1 * y2 - x2 * y1 for (x1, y1), (x2, y2) in _edges(polygon)) / 2
-
-
-def _edges(polygon: Polygon) -> Iterator[tuple[list[float], list[float]]]:
-    return zip(polygon, polygon[1:] + polygon[:1], strict=True)

@@ -9,8 +9,8 @@ from pycocotools.cocoeval import COCOeval
 
 from pipeline import Detector
 from pipeline.evaluation.dataset import Label, Sample
-from pipeline.evaluation.polygons import in_turning_order, intersection_area
 from pipeline.evaluation.predictions import Prediction
+from pipeline.polygons import in_turning_order, intersection_area
 from tests.evaluation.datasets import save
 from tests.evaluation.generated import detections, pycocotools_on, scored
 from tests.support import SCENES

@@ -242,7 +242,8 @@ def test_the_iou_of_rotated_boxes_is_that_of_their_pixels(seed):
         cv2.fillConvexPoly(np.zeros((1000, 1000), np.uint8), box.round().astype(np.int32), 1)[top:bottom, left:right]
         for box in boxes
     )
-    assert iou_within(*boxes, region) == pytest.approx((one & other).sum() / (one | other).sum(), abs=0.02)
+    (iou,) = iou_within(boxes[0][None], boxes[1][None], region[None])
+    assert iou == pytest.approx((one & other).sum() / (one | other).sum(), abs=0.02)
 
 
 @pytest.mark.parametrize("seed", range(20))
