@@ -13,16 +13,13 @@ _M_MMAP_THRESHOLD = -3
 _REUSED_BLOCK_BYTES = 16 << 20
 _KEPT_FREE_BYTES = 128 << 20
 _OPEN_FILES = 65_536
-_SWITCH_SECONDS = 0.0005
 _YOUNG_OBJECTS = 20_000
 
 
 def tune_process() -> None:
-    """Set the allocator, the interpreter and the limit on connections. Call it once the model is loaded."""
+    """Set the allocator, the garbage collector and the limit on connections. Call it once the model is loaded."""
     _reuse_freed_memory()
     _allow_many_connections()
-    # A batch's thread gives the GIL up at each call to CUDA, and a busy event loop would keep it for 5 ms each time.
-    sys.setswitchinterval(_SWITCH_SECONDS)
     # A full collection would walk all that was imported, while every request waits.
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS)
