@@ -412,3 +412,9 @@ def test_every_public_name_can_be_imported():
 
     assert [getattr(pipeline, name).__name__ for name in pipeline.__all__] == pipeline.__all__
     assert set(pipeline.__all__) <= set(dir(pipeline))
+
+
+def test_an_open_file_is_one_refused_input_and_not_one_for_each_line(exported):
+    with Detector(exported(DEMO)) as detector, SCENES[0].open("rb") as file:
+        (failure,) = detector.stream(file)
+    assert "Give a path, encoded bytes" in failure.error
