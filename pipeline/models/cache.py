@@ -63,13 +63,13 @@ def runnable_model(model: str | os.PathLike[str], device: object = "auto", *, ba
     if spec and not isinstance(device, int):
         return path
     gpu = _gpu_to_build_for(device)
-    source = _Original(path, spec, _digest(path))
+    source = _GivenModel(path, spec, _digest(path))
     if gpu is None:
         return _exported(source)
     return _built(source, gpu, batch)
 
 
-class _Original(NamedTuple):
+class _GivenModel(NamedTuple):
     """A checkpoint or an ONNX file."""
 
     path: Path
@@ -114,7 +114,7 @@ def _gpu_to_build_for(device: Device) -> "Gpu | None":
         return None
 
 
-def _exported(source: _Original) -> Path:
+def _exported(source: _GivenModel) -> Path:
     if source.spec and source.spec.tail == "runtime":
         return source.path
 
@@ -133,7 +133,7 @@ def _exported(source: _Original) -> Path:
     return _make_once(source, ".onnx", _EXPORT_FLAGS, export)
 
 
-def _built(source: _Original, gpu: "Gpu", batch: int | None) -> Path:
+def _built(source: _GivenModel, gpu: "Gpu", batch: int | None) -> Path:
     flags = ("--batch", batch) if batch and batch > _USUAL_BATCH else ()
 
     def build(target: Path, held: BinaryIO) -> None:
@@ -148,7 +148,7 @@ def _built(source: _Original, gpu: "Gpu", batch: int | None) -> Path:
     return _make_once(source, ".engine", recipe, build)
 
 
-def _make_once(source: _Original, suffix: str, recipe: tuple, make: Callable[[Path, BinaryIO], None]) -> Path:
+def _make_once(source: _GivenModel, suffix: str, recipe: tuple, make: Callable[[Path, BinaryIO], None]) -> Path:
     """The file that `make` writes. Of several processes that want it, one makes it and the others wait."""
     version = import_module("pipeline").__version__
     entry = store.CacheEntry(source.digest, version, suffix, recipe)
