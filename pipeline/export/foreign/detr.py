@@ -12,10 +12,12 @@ _MOVING = RESHAPING | {"Concat", "Gather", "Slice", "Split"}
 _LEAST_PATCH = 8  # pixels. ConvNeXt and Swin start with patches of 4, vision transformers with 12 or more
 
 
-def has_queries(anatomy: Anatomy) -> bool:
-    """Whether the network has attention and ends in linear layers, where other detectors end in convolutions."""
-    has_attention = any(_is_attention(anatomy, node) for node in anatomy.learned)
-    return has_attention and anatomy.learned[-1].op not in CONVOLUTIONS
+def has_queries(anatomy: Anatomy, table: Table) -> bool:
+    """Whether a table comes from attention and then a linear layer, where other detectors end in a convolution."""
+    sources = {id(node) for node in anatomy.ancestors([_tensor(anatomy, table)])}
+    layers = [node for node in anatomy.learned if id(node) in sources]
+    has_attention = any(_is_attention(anatomy, node) for node in layers)
+    return has_attention and layers[-1].op not in CONVOLUTIONS
 
 
 def possible_families(anatomy: Anatomy, boxes: Table) -> list[FamilyName]:
@@ -24,7 +26,7 @@ def possible_families(anatomy: Anatomy, boxes: Table) -> list[FamilyName]:
     Relatives such as Deformable DETR, Conditional DETR and DEIMv2 prepare images or score in other ways, so each
     family must show all of its marks.
     """
-    tensor = anatomy.tensors[boxes.pieces[0].name]
+    tensor = _tensor(anatomy, boxes)
     decoding = {node.op for node in anatomy.decoding(tensor)}
     layers = anatomy.ancestors([tensor])
     operators = {node.op for node in layers}
@@ -44,19 +46,23 @@ def possible_families(anatomy: Anatomy, boxes: Table) -> list[FamilyName]:
 
 def holds_logits(anatomy: Anatomy, table: Table) -> bool:
     """Whether a table is what linear layers yield, with nothing computed from it."""
-    decoding = anatomy.decoding(anatomy.tensors[table.pieces[0].name])
+    decoding = anatomy.decoding(_tensor(anatomy, table))
     return all(node.op in _MOVING | {"Add"} for node in decoding)
 
 
 def box_order(anatomy: Anatomy, boxes: Table) -> BoxOrder:
     """Centres and sizes, as the network yields them, unless the file's postprocessing has made corners of them."""
-    for node in anatomy.decoding(anatomy.tensors[boxes.pieces[0].name]):
+    for node in anatomy.decoding(_tensor(anatomy, boxes)):
         if node.op == "Concat":
             operators = [last_operator(part, skipping=RESHAPING) for part in node.inputs]
             if operators in (["Sub", "Add"], ["Sub", "Sub", "Add", "Add"]):
                 return "xyxy"
             break
     return "cxcywh"
+
+
+def _tensor(anatomy: Anatomy, table: Table) -> Tensor:
+    return anatomy.tensors[table.pieces[0].name]
 
 
 def _is_attention(anatomy: Anatomy, node: Node) -> bool:

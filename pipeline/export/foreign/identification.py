@@ -151,7 +151,7 @@ def _read_as_separate(
         raise _unreadable(anatomy, outputs, asked)
 
     possible = separate.possible_families(anatomy, tables)
-    if "generic" in possible and len(tensors) == 1 and not detr.has_queries(anatomy):
+    if "generic" in possible and len(tensors) == 1 and not detr.has_queries(anatomy, tables.scores):
         # It may as well be a YOLO with unknown arithmetic.
         possible = [name for name, family in FAMILIES.items() if family.has_one_table]
         possible += ["rtdetr", "generic"]

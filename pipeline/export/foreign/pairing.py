@@ -62,7 +62,7 @@ def _from_two_tables(anatomy: Anatomy, tensors: list[Tensor], boxes_first: bool)
 
 def _with_likely_scores(anatomy: Anatomy, readings: list[BoxesAndScores]) -> list[BoxesAndScores]:
     """The readings whose scores come from an activation. In a DETR the boxes do, and the scores may be logits."""
-    if detr.has_queries(anatomy):
+    if detr.has_queries(anatomy, readings[0].scores):
         with_logits = [pair for pair in readings if detr.holds_logits(anatomy, pair.scores)]
         if with_logits:
             return with_logits

@@ -25,7 +25,7 @@ def possible_families(anatomy: Anatomy, tables: BoxesAndScores) -> list[FamilyNa
     operators = {node.op for node in anatomy.nodes}
     if anatomy.file.is_from_ultralytics and "GridSample" in operators:
         return ["rtdetr"]
-    if detr.has_queries(anatomy):
+    if detr.has_queries(anatomy, tables.scores):
         return detr.possible_families(anatomy, tables.boxes)
     softmax_shapes = [anatomy.shape(node.outputs[0]) for node in anatomy.nodes if node.op == "Softmax"]
     has_bins = any(_BINS in shape and 4 in shape for shape in softmax_shapes)

@@ -268,6 +268,19 @@ def test_a_relative_that_is_read_otherwise_is_not_guessed(path, capsys, make):
     assert adopted(path, predict, "--head", "rfdetr")[1].end_to_end
 
 
+def test_the_boxes_of_a_model_with_masks_can_be_taken_by_name(path, capsys):
+    model = RfDetr()
+    model.to_masks = nn.Conv2d(QUERIES, QUERIES, 1)
+
+    def with_masks(x):
+        boxes, logits = model(x)
+        return boxes, logits, model.to_masks(model.select(x)[0].unflatten(2, (4, 4)))
+
+    save(model, path, function=with_masks, opset=17, output_names=["dets", "labels", "masks"])
+    assert "--outputs" in refusal(capsys, path)
+    assert adopted(path, model.predict, "--outputs", "dets,labels")[1].family == "RF-DETR"
+
+
 def test_bins_that_end_in_a_matrix_product_are_no_attention(path):
     model = Nas()
 
