@@ -26,7 +26,7 @@ _AC = 0x10  # added to a table's number
 Table = list[tuple[int, int]]  # for every 16 bits, the length and symbol of the code that they start with
 
 
-class Block(NamedTuple):
+class BlockTables(NamedTuple):
     dc: Table
     ac: Table
 
@@ -59,7 +59,7 @@ def _unstuffed(data: bytes) -> bytes:
     return data.replace(b"\xff\0", b"\xff")
 
 
-def _read(data: bytes, blocks: list[Block]) -> Reading:
+def _read(data: bytes, blocks: list[BlockTables]) -> Reading:
     """Follow the codes from block to block, as if `data` began with an MCU."""
     size = 8 * len(data)
     padded = data + bytes(3)
@@ -85,7 +85,7 @@ def _read(data: bytes, blocks: list[Block]) -> Reading:
     return Reading(last_fault, False)
 
 
-def _blocks_of_mcu(file: bytes) -> list[Block]:
+def _blocks_of_mcu(file: bytes) -> list[BlockTables]:
     layout = jpeg.layout(file)
     assert layout is not None
     definitions = _standard_definitions() | _definitions(file)
@@ -98,7 +98,7 @@ def _blocks_of_mcu(file: bytes) -> list[Block]:
         dc, ac = divmod(choice, 16)
         across, down = divmod(sampling[component], 16)
         count = across * down if len(sampling) > 1 else 1
-        blocks += [Block(tables[dc], tables[_AC + ac])] * count
+        blocks += [BlockTables(tables[dc], tables[_AC + ac])] * count
     return blocks
 
 

@@ -21,7 +21,7 @@ from pipeline.video import colour
 from pipeline.video.container import Video
 
 
-class Codec(NamedTuple):
+class NvdecFormat(NamedTuple):
     nvidia_name: str
     packet_filter: str | None  # gives NVDEC its form of packets
     sequence_header: re.Pattern[bytes]  # the part of a keyframe that sets size and colour
@@ -29,10 +29,10 @@ class Codec(NamedTuple):
 
 # By FFmpeg's name.
 CODECS = {
-    "h264": Codec("H264", "h264_mp4toannexb", re.compile(rb"\0\0\x01[\x27\x47\x67].*?\0\0[\0\x01]", re.S)),
-    "hevc": Codec("HEVC", "hevc_mp4toannexb", re.compile(rb"\0\0\x01\x42\x01.*?\0\0[\0\x01]", re.S)),
-    "vp9": Codec("VP9", None, re.compile(rb"\x49\x83\x42.{4}", re.S)),
-    "av1": Codec("AV1", None, re.compile(rb"\A(?:\x12\0)?\x0a.{12}", re.S)),
+    "h264": NvdecFormat("H264", "h264_mp4toannexb", re.compile(rb"\0\0\x01[\x27\x47\x67].*?\0\0[\0\x01]", re.S)),
+    "hevc": NvdecFormat("HEVC", "hevc_mp4toannexb", re.compile(rb"\0\0\x01\x42\x01.*?\0\0[\0\x01]", re.S)),
+    "vp9": NvdecFormat("VP9", None, re.compile(rb"\x49\x83\x42.{4}", re.S)),
+    "av1": NvdecFormat("AV1", None, re.compile(rb"\A(?:\x12\0)?\x0a.{12}", re.S)),
 }
 SAMPLE_BYTES = {"yuv420p": 1, "yuvj420p": 1, "yuv420p10le": 2}
 # The frames of a chunk share a buffer, and one wait for their copies.

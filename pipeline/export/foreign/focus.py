@@ -13,20 +13,20 @@ _ROWS = 2
 _COLUMNS = 3
 
 
-class Focus(NamedTuple):
+class FocusStem(NamedTuple):
     concat: Node
     source: Tensor  # what it slices
     corners: list[tuple[int, int]]  # for each input of the Concat, its (y, x) in the block
 
 
-def find_focus(graph: Graph) -> Focus | None:
+def find_focus(graph: Graph) -> FocusStem | None:
     """The graph's first Focus, if it has one."""
     for node in graph.nodes:
         if node.op != "Concat" or node.attrs["axis"] != 1 or len(node.inputs) != 4:
             continue
         sources, corners = zip(*map(_undo_slicing, node.inputs), strict=True)
         if all(source is sources[0] for source in sources) and set(corners) == _CORNERS:
-            return Focus(node, sources[0], list(corners))
+            return FocusStem(node, sources[0], list(corners))
     return None
 
 
@@ -41,7 +41,7 @@ def merge_focus(graph: Graph) -> None:
     graph.cleanup()
 
 
-def _absorb(ops: Ops, conv: Node, focus: Focus) -> None:
+def _absorb(ops: Ops, conv: Node, focus: FocusStem) -> None:
     geometry = conv_geometry(conv)
     parts = np.split(conv.inputs[1].values, 4, axis=1)
     outputs, inputs, rows, columns = parts[0].shape
