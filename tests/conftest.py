@@ -13,6 +13,7 @@ import pytest
 from filelock import FileLock
 
 from pipeline.cli import main
+from pipeline.files import sha256
 from tests.support import DEMO, data
 
 loggers = {}  # TensorRT keeps the first logger that it is given for good
@@ -43,12 +44,14 @@ def models_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def made(models_folder):
+def made(models_folder, tmp_path_factory):
     """made("export", source, ".onnx", *flags): the output of a command, which runs only once."""
 
     def make(command, source, suffix, *flags):
         words = [flag.name if isinstance(flag, Path) else str(flag) for flag in flags]
-        tag = "-" + hashlib.sha256(" ".join(words).encode()).hexdigest()[:6] if flags else ""
+        if source.parent != models_folder and source.is_relative_to(tmp_path_factory.getbasetemp()):
+            words.append(sha256(source))  # a test's own file, whose name another test may use for another model
+        tag = "-" + hashlib.sha256(" ".join(words).encode()).hexdigest()[:6] if words else ""
         target = models_folder / f"{source.stem}{tag}{suffix}"
         with FileLock(f"{target}.lock"):  # runs side by side may share the folder
             if not target.exists():

@@ -1,6 +1,7 @@
 """Checkpoints with seeded weights, for layouts of which no trained one is at hand."""
 
 import pickle
+import zlib
 from functools import partial
 from types import SimpleNamespace
 
@@ -67,8 +68,9 @@ def _standardise(mean, conv, _, output):
 def ultralytics_checkpoint(folder, layout, classes=3, channels=3, **overrides):
     """The path of `ultralytics_model`, saved in half precision as its trainer does."""
     kind = "grey" if channels == 1 else "seeded"
-    path = folder / f"{layout}-{kind}{classes}.pt"
-    if path.exists() and not overrides:  # saving again gives other bytes, which would outdate its exports
+    changes = f"-{zlib.crc32(repr(overrides).encode()):08x}" if overrides else ""
+    path = folder / f"{layout}-{kind}{classes}{changes}.pt"
+    if path.exists():  # saving again gives other bytes, which would outdate its exports
         return path
     model = ultralytics_model(layout, classes, channels, **overrides).half()
     torch.save({"model": model, "ema": None, "train_args": {"imgsz": SIZE, "task": model.task}}, path)
