@@ -7,14 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-import cv2
 import numpy as np
 from faster_coco_eval import mask as coco_masks
 
 from pipeline.evaluation.dataset import Dataset, Label
 from pipeline.evaluation.matching import IOU_THRESHOLDS, Pairs
 from pipeline.evaluation.predictions import Prediction
-from pipeline.evaluation.rows import FoundRows, LabelRows, pairs_by_image, pairs_in_blocks
+from pipeline.evaluation.rows import FoundRows, LabelRows, touching_pairs
 from pipeline.polygons import in_turning_order, intersection_area, polygon_area
 
 Kind = Literal["boxes", "rotated", "masks", "keypoints"]
@@ -70,10 +69,11 @@ class Metric(ABC):
     def near_pairs(self, found: FoundRows, labelled: LabelRows) -> Pairs:
         """The detections and labels of one image that overlap enough to be matched, for all images."""
         parts = [(np.empty(0, int), np.empty(0, int), np.empty(0))]
-        if len(found.image) and len(labelled.image):
-            for pairs in self._pairs(found, labelled):
+        with_labels = np.flatnonzero(np.isin(found.image, labelled.image))
+        if len(with_labels):
+            for pairs in self._pairs(FoundRows(*(values.take(with_labels, axis=0) for values in found)), labelled):
                 near = pairs.overlap >= IOU_THRESHOLDS[0]
-                parts.append((pairs.detection[near], pairs.label[near], pairs.overlap[near]))
+                parts.append((with_labels[pairs.detection[near]], pairs.label[near], pairs.overlap[near]))
         return Pairs(*map(np.concatenate, zip(*parts, strict=True)))
 
     @abstractmethod
@@ -82,7 +82,7 @@ class Metric(ABC):
 
     @abstractmethod
     def _pairs(self, found: FoundRows, labelled: LabelRows) -> Iterator[Pairs]:
-        """How well detections meet the labels of their images, from 0 to 1, a part at a time."""
+        """How well detections meet the labels near them, from 0 to 1, a part at a time. There is some of each."""
 
     def _field(self, found: FoundRows, name: str) -> list[Any]:
         """Each detection's value in a field of `Detections`."""
@@ -100,7 +100,7 @@ class BoxMetric(Metric):
         found_boxes = _found_boxes(found)
         label_boxes = self.label_boxes(labelled)
         crowd = self.crowds(labelled)
-        for detections, labels in pairs_in_blocks(found, labelled):
+        for detections, labels in touching_pairs(found.image, found_boxes, labelled.image, label_boxes):
             first = found_boxes.take(detections, axis=0)
             second = label_boxes.take(labels, axis=0)
             overlaps = _overlaps(_shared_areas(first, second), _box_areas(first), _box_areas(second), crowd[labels])
@@ -115,6 +115,8 @@ class RotatedMetric(Metric):
     """
 
     def label_corners(self, labelled: LabelRows) -> np.ndarray:
+        import cv2  # slow to import, and no other kind needs it
+
         corners = super().label_corners(labelled)
         for index, label in enumerate(labelled.labels):
             if isinstance(label.mask, list):
@@ -136,10 +138,7 @@ class RotatedMetric(Metric):
         found_boxes = _enclosing_boxes(found_corners)
         label_boxes = _enclosing_boxes(label_corners)
         crowd = self.crowds(labelled)
-        for all_detections, all_labels in pairs_in_blocks(found, labelled):
-            touching = _shared_areas(found_boxes[all_detections], label_boxes[all_labels]) > 0
-            detections = all_detections[touching]
-            labels = all_labels[touching]
+        for detections, labels in touching_pairs(found.image, found_boxes, labelled.image, label_boxes):
             first = found_corners[detections]
             second = label_corners[labels]
             shared = intersection_area(first, second)
@@ -153,15 +152,21 @@ class MaskMetric(Metric):
         return label.crowd or not label.mask
 
     def detection_areas(self, found: FoundRows) -> np.ndarray:
-        return np.array([coco_masks.area(mask) for mask in self._found_masks(found)], float)
+        return np.array(coco_masks.area(self._found_masks(found)), float)
 
     def _pairs(self, found: FoundRows, labelled: LabelRows) -> Iterator[Pairs]:
         masks = self._found_masks(found)
-        crowd = self.crowds(labelled).astype(int).tolist()
-        for image, detections, labels in pairs_by_image(found, labelled):
-            label_masks = [self._run_lengths(label, image) for label in labelled.labels[labels]]
-            overlaps = np.asarray(coco_masks.iou(masks[detections], label_masks, crowd[labels]))
-            yield _as_pairs(overlaps, detections, labels)
+        label_masks = [self._run_lengths(*one) for one in zip(labelled.labels, labelled.image, strict=True)]
+        crowd = self.crowds(labelled)
+        found_boxes = coco_masks.toBbox(masks)
+        label_boxes = coco_masks.toBbox(label_masks)
+        for detections, labels in touching_pairs(found.image, found_boxes, labelled.image, label_boxes):
+            overlaps = np.empty(len(labels))
+            for label in np.unique(labels):
+                own = labels == label
+                touching = [masks[detection] for detection in detections[own]]
+                overlaps[own] = np.ravel(coco_masks.iou(touching, [label_masks[label]], [int(crowd[label])]))
+            yield Pairs(detections, labels, overlaps)
 
     def _found_masks(self, found: FoundRows) -> list[Any]:
         masks = []
@@ -199,32 +204,39 @@ class KeypointMetric(Metric):
 
     def _pairs(self, found: FoundRows, labelled: LabelRows) -> Iterator[Pairs]:
         points = self._found_points(found)
-        boxes = self.label_boxes(labelled)
+        least, most, measured = self._targets(labelled, points.shape[1])
+        spreads = (2 * self._sigmas(points.shape[1])) ** 2
         areas = self.label_areas(labelled) + np.spacing(1)
-        for image, detections, labels in pairs_by_image(found, labelled):
-            columns = []
-            for label, box, area in zip(labelled.labels[labels], boxes[labels], areas[labels], strict=True):
-                columns.append(self._similarity(points[detections], label, box, area, self._scales[image]))
-            yield _as_pairs(np.column_stack(columns), detections, labels)
+        # A point that is off by more than this scores below the lowest threshold, and so does a mean of such points.
+        reach = np.sqrt(2 * spreads.max() * areas * -np.log(IOU_THRESHOLDS[0]))[:, None] + 1
+        top_left = least.min(axis=1, where=measured[..., None], initial=np.inf) - reach
+        bottom_right = most.max(axis=1, where=measured[..., None], initial=-np.inf) + reach
+        regions = np.hstack([top_left, bottom_right - top_left])
+        for detections, labels in touching_pairs(found.image, _enclosing_boxes(points), labelled.image, regions):
+            own = points[detections]
+            errors = own - own.clip(least[labels], most[labels])
+            similarities = np.exp(-(errors**2).sum(axis=2) / spreads / areas[labels, None] / 2)
+            yield Pairs(detections, labels, similarities.mean(axis=1, where=measured[labels]))
 
     def _found_points(self, found: FoundRows) -> np.ndarray:
         """[D,P,2], of at least one detection."""
         return _rounded(self._field(found, "keypoints"))[..., :2]
 
-    def _similarity(
-        self, found: np.ndarray, label: Label, box: np.ndarray, area: float, scale: np.ndarray
-    ) -> np.ndarray:
-        """Of detections' points [D,P,2] with one label, whose box and area are given in pixels."""
-        sigmas = self._sigmas(found.shape[1])
-        labelled = np.reshape(label.keypoints or [], (-1, 3))
-        visible = labelled[:, 2] > 0
-        if visible.any():
-            errors = found[:, visible] - labelled[visible, :2] * scale
-            sigmas = sigmas[visible]
-        else:  # a point is right anywhere in the box, grown by its own size on each side
-            corner, sides = box.reshape(2, 2)
-            errors = found - np.clip(found, corner - sides, corner + 2 * sides)
-        return np.exp(-(errors**2).sum(axis=2) / (2 * sigmas) ** 2 / area / 2).mean(axis=1)
+    def _targets(self, labelled: LabelRows, points: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The least and the largest x and y [L,P,2] at which each point is right, and whether it is measured [L,P].
+
+        If none of a label's points is visible, each is right anywhere in its box, grown by its own size on each side.
+        """
+        keypoints = np.reshape([label.keypoints or [0.0] * 3 * points for label in labelled.labels], (-1, points, 3))
+        least = keypoints[..., :2] * self._scales[labelled.image, None]
+        most = least.copy()
+        measured = keypoints[..., 2] > 0
+        hidden = ~measured.any(axis=1)
+        boxes = self.label_boxes(labelled)[hidden, None]
+        least[hidden] = boxes[..., :2] - boxes[..., 2:]
+        most[hidden] = boxes[..., :2] + 2 * boxes[..., 2:]
+        measured[hidden] = True
+        return least, most, measured
 
     def _sigmas(self, points: int) -> np.ndarray:
         if self._dataset.sigmas:
@@ -278,9 +290,3 @@ def _overlaps(shared: np.ndarray, found_areas: np.ndarray, label_areas: np.ndarr
     """Intersection over union. With a crowd, it is the share of the detection that lies inside."""
     whole = np.where(crowd, found_areas, found_areas + label_areas - shared)
     return np.divide(shared, whole, out=np.zeros_like(shared), where=whole > 0)
-
-
-def _as_pairs(overlaps: np.ndarray, detections: slice, labels: slice) -> Pairs:
-    """One image's overlaps [D,L]."""
-    rows, columns = np.nonzero(overlaps)
-    return Pairs(rows + detections.start, columns + labels.start, overlaps[rows, columns])

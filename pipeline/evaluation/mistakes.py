@@ -68,7 +68,7 @@ class Mistakes:
         found_as = np.full(len(self.missed.row), BACKGROUND)
         is_confusion = np.zeros(len(self.false.row), bool)
         pairs = self.metric.near_pairs(self.found_rows(self.false), self.label_rows(self.missed))
-        order = np.argsort(-pairs.overlap, kind="stable")
+        order = np.lexsort((pairs.label, pairs.detection, -pairs.overlap))
         for detection, label in zip(pairs.detection[order], pairs.label[order], strict=True):
             if found_as[label] == BACKGROUND and not is_confusion[detection]:
                 found_as[label] = self.false.column[detection]

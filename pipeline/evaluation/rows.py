@@ -1,8 +1,9 @@
-"""Detections and labels of many images as parallel arrays, and the pairs of them that share an image."""
+"""Detections and labels of many images as parallel arrays, and the pairs of them that touch."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import chain
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from pipeline.evaluation.dataset import Label
 from pipeline.evaluation.predictions import Prediction
 
 _PAIRS_AT_ONCE = 8192  # bounds the memory for crowded images, and stays in the processor's cache
+_IMAGE_WIDTH = 2.0**20  # pixels that each image gets when all are laid side by side
 
 
 class FoundRows(NamedTuple):
@@ -82,18 +84,44 @@ def ranks_in_runs(values: np.ndarray) -> np.ndarray:
     return places - np.maximum.accumulate(places * is_first)
 
 
-def pairs_in_blocks(found: FoundRows, labelled: LabelRows) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each detection with each label of its image, as two arrays of indices, some thousand pairs at a time."""
-    first_labels = np.searchsorted(labelled.image, found.image)
-    counts = np.searchsorted(labelled.image, found.image, "right") - first_labels
+def touching_pairs(
+    found_images: np.ndarray, found_boxes: np.ndarray, label_images: np.ndarray, label_boxes: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each detection with each label of its image whose box it touches, some thousand pairs at a time.
+
+    Boxes are [N,4]: x, y, width and height. Sorting by x avoids trying all pairs of a crowded image.
+
+    Yields:
+        Indices of detections, and of their labels.
+    """
+    found_spans = _spans(found_images, found_boxes)
+    label_spans = _spans(label_images, label_boxes)
+    # Of two spans that overlap, one starts inside the other.
+    label_starts_inside = _starting_inside(found_spans, label_spans, "left")
+    detection_starts_inside = (pair[::-1] for pair in _starting_inside(label_spans, found_spans, "right"))
+    for detections, labels in chain(label_starts_inside, detection_starts_inside):
+        found_tops = found_boxes[detections, 1]
+        label_tops = label_boxes[labels, 1]
+        touching = found_tops <= label_tops + label_boxes[labels, 3]
+        touching &= label_tops <= found_tops + found_boxes[detections, 3]
+        yield detections[touching], labels[touching]
+
+
+def _spans(images: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    """[2,N]: the boxes' left and right edges, with the images laid side by side."""
+    edges = np.stack([boxes[:, 0], boxes[:, 0] + boxes[:, 2]])
+    return edges.clip(0, _IMAGE_WIDTH - 1) + images * _IMAGE_WIDTH
+
+
+def _starting_inside(
+    outer: np.ndarray, inner: np.ndarray, side: Literal["left", "right"]
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Indices of outer spans, and of the inner ones that start in them. Equal starts count if `side` is "left"."""
+    order = inner[0].argsort()
+    starts = inner[0, order]
+    firsts = starts.searchsorted(outer[0], side)
+    counts = np.maximum(starts.searchsorted(outer[1], "right") - firsts, 0)  # a box may be inside out
     block_starts = np.flatnonzero(np.diff(counts.cumsum() // _PAIRS_AT_ONCE)) + 1
     for block in np.split(np.arange(len(counts)), block_starts):
-        detections = block.repeat(counts[block])
-        yield detections, first_labels[detections] + ranks_in_runs(detections)
-
-
-def pairs_by_image(found: FoundRows, labelled: LabelRows) -> Iterator[tuple[int, slice, slice]]:
-    """Each image that has both: its index, its detections and its labels."""
-    for image in np.intersect1d(found.image, labelled.image):
-        bounds = np.array([image, image + 1], np.int32)
-        yield int(image), slice(*found.image.searchsorted(bounds)), slice(*labelled.image.searchsorted(bounds))
+        spans = block.repeat(counts[block])
+        yield spans, order[firsts[spans] + ranks_in_runs(spans)]

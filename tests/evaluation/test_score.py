@@ -8,6 +8,7 @@ import pytest
 
 from pipeline.evaluation.dataset import Sample
 from pipeline.evaluation.predictions import Prediction
+from pipeline.evaluation.rows import touching_pairs
 from tests.evaluation.generated import FIELDS, detections, label, pycocotools_on, random_predictions, scored
 
 
@@ -103,3 +104,36 @@ def test_the_overlaps_of_crowded_images_are_not_kept():
     finally:
         tracemalloc.stop()
     assert peak < 20 * 256 * 256 * 8 / 3
+
+
+@pytest.mark.parametrize("kind", FIELDS)
+def test_the_work_on_one_image_does_not_grow_with_labels_times_detections(kind, monkeypatch):
+    def compared(side):
+        counts = []
+
+        def counting(*arguments):
+            for pairs in touching_pairs(*arguments):
+                counts.append(len(pairs[0]))
+                yield pairs
+
+        monkeypatch.setattr("pipeline.evaluation.metrics.touching_pairs", counting)
+        boxes = np.array([[8.0 * x, 8.0 * y, 5, 5] for x in range(side) for y in range(side)])
+        found = detections(boxes, np.ones(len(boxes)), np.zeros(len(boxes), int), kind)
+        prediction = Prediction(Sample(Path(), 0, [label(0, box) for box in boxes]), found, {0: 0})
+        assert scored([prediction], kind).map50_95 == pytest.approx(1)
+        return sum(counts)
+
+    assert 0 < compared(30) < 5 * compared(15)  # all pairs would be 16 times as many
+
+
+def test_each_pair_of_boxes_that_touch_is_found_once():
+    rng = np.random.default_rng(0)
+    images = np.sort(rng.integers(0, 3, (2, 600)))
+    boxes = rng.integers([0, 0, 0, 0], [40, 40, 25, 25], (2, 600, 4)).astype(float)  # many edges are equal
+    starts = boxes[..., :2]
+    ends = starts + boxes[..., 2:]
+    touching = ((starts[0, :, None] <= ends[1]) & (starts[1] <= ends[0, :, None])).all(axis=2)
+    expected = np.argwhere(touching & (images[0, :, None] == images[1])).tolist()
+    blocks = [np.column_stack(pairs) for pairs in touching_pairs(images[0], boxes[0], images[1], boxes[1])]
+    assert len(blocks) > 2
+    assert sorted(np.concatenate(blocks).tolist()) == expected
