@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len, chop_cells, set_cell_size
 
-from pipeline.evaluation.evaluation import Evaluation, short_names
 from pipeline.evaluation.figures import (
     CLASS_HEADINGS,
     class_figures,
@@ -15,6 +14,7 @@ from pipeline.evaluation.figures import (
     largest_changes,
     mean_figures,
 )
+from pipeline.evaluation.result import Evaluation, short_names
 from pipeline.text import counted, printable
 
 WIDTH = 80

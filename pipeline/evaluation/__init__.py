@@ -1,6 +1,7 @@
 """Measuring accuracy: the mAP, precision and recall of models on a labelled dataset, and their mistakes."""
 
-from pipeline.evaluation.evaluate import EvalOptions, evaluate_models
-from pipeline.evaluation.evaluation import Evaluation
+from pipeline.evaluation.evaluate import evaluate_models
+from pipeline.evaluation.options import EvalOptions
+from pipeline.evaluation.result import Evaluation
 
 __all__ = ["EvalOptions", "Evaluation", "evaluate_models"]

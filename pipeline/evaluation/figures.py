@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from pipeline.errors import quote
-from pipeline.evaluation.evaluation import Evaluation
 from pipeline.evaluation.operating import OperatingPoint
+from pipeline.evaluation.result import Evaluation
 from pipeline.evaluation.score import ClassScore, Score
 
 CLASS_HEADINGS = ("labels", "mAP50-95", "mAP50", "P", "R", "best conf", "P", "R", "F1")

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.evaluation.evaluation import Evaluation
 from pipeline.evaluation.metrics import METRICS
+from pipeline.evaluation.result import Evaluation
 from pipeline.evaluation.rows import FoundRows, LabelRows, labels_by_category
 
 BACKGROUND = -1  # in place of a class: nothing is labelled there, or nothing was found

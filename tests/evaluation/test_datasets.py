@@ -7,7 +7,7 @@ import pytest
 from pipeline.errors import PipelineError
 from pipeline.evaluation.categories import choose_categories, match_classes
 from pipeline.evaluation.dataset import Dataset, Label, Sample
-from pipeline.evaluation.evaluate import read_dataset
+from pipeline.evaluation.reading import read_dataset
 from pipeline.evaluation.yolo import training_images
 
 ROW, BOX, NAMES = "1 0.5 0.25 0.5 0.25", [0.25, 0.125, 0.5, 0.25], "names: [cat, dog]\n"

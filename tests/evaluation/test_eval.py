@@ -15,7 +15,7 @@ from pipeline import Detector
 from pipeline.backends import describe
 from pipeline.cli import main
 from pipeline.errors import PipelineError
-from pipeline.evaluation import EvalOptions, evaluate, evaluate_models, limits
+from pipeline.evaluation import EvalOptions, evaluate_models, limits
 from pipeline.evaluation.predictions import Prediction
 from pipeline.spec import METADATA_KEY
 from tests.evaluation.datasets import NAMES, coco_dataset, crowd_dataset, label_rows, save, yolo_dataset
@@ -141,7 +141,7 @@ def with_max_det_chosen(model, target, chosen):
 def test_a_baked_limit_below_the_labels_fails_unless_it_was_chosen(
     exported, run, tmp_path, monkeypatch, chosen, status
 ):
-    monkeypatch.setattr(evaluate, "is_engine", lambda _: True)  # so that the file's thresholds are not lifted
+    monkeypatch.setattr("pipeline.evaluation.run.is_engine", lambda _: True)  # so that its thresholds are not lifted
     model = exported(DEMO, "--imgsz", 768, "--max-det", 100)
     model = with_max_det_chosen(model, tmp_path / "baked.onnx", chosen)
     got = run("--model", model, "--data", crowd_dataset(tmp_path, 12), "--json", status=status)

@@ -6,7 +6,6 @@ from xml.etree.ElementTree import Element, tostring
 
 import numpy as np
 
-from pipeline.evaluation.evaluation import Evaluation, short_names
 from pipeline.evaluation.figures import (
     CLASS_HEADINGS,
     class_figures,
@@ -20,6 +19,7 @@ from pipeline.evaluation.mistakes import Mistakes, compare
 from pipeline.evaluation.report import charts
 from pipeline.evaluation.report.markup import note, shortened, table, tag
 from pipeline.evaluation.report.pictures import Pictures
+from pipeline.evaluation.result import Evaluation, short_names
 from pipeline.files import write_atomic
 from pipeline.ownership import record_written
 from pipeline.text import counted
