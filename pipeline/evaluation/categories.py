@@ -15,13 +15,14 @@ _WORD_BREAK = re.compile(r"(?<=[^\W\d_])[\s_-]+(?=[^\W\d_])")  # between letters
 _NAMES_SHOWN = 6
 
 
-def choose_categories(dataset: Dataset, wanted: Sequence[str] | None) -> set[int]:
+def choose_categories(dataset: Dataset, wanted: Sequence[str] | str | None) -> set[int]:
     """The categories to score: those that have labels, or those of them that `wanted` names."""
     labelled = {label.category for label in dataset.labels() if not label.crowd}
     if not labelled:
         raise PipelineError(f"{dataset.path} has no labels, so there is nothing to measure. Use a labelled split.")
     if wanted is None:
         return labelled
+    wanted = [wanted] if isinstance(wanted, str) else list(map(str, wanted))
     key_of = {category: _key(dataset.categories[category]) for category in labelled}
     known = set(key_of.values())
     unknown = [name for name in wanted if _key(name) not in known]

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from pipeline.evaluation.dataset import Dataset, Label, Sample
 from pipeline.text import read_text
 
 _IMAGES_PROBED = 200  # in each folder that may hold them
+_COMPRESSED_COUNTS = re.compile("[0-o]+")
 
 
 def read_coco(path: Path, images: Path | None = None) -> Dataset:
@@ -106,7 +108,10 @@ def _mask(stored: Any) -> list[list[float]] | dict | None:
 def _run_lengths(stored: dict) -> dict:
     height, width = map(_integer, stored["size"])
     counts = stored["counts"]
-    if not isinstance(counts, str):
+    if isinstance(counts, str):
+        if not _COMPRESSED_COUNTS.fullmatch(counts):  # such as Python's b'...' around them
+            raise ValueError(f"the mask's counts are not COCO's compressed run lengths: {counts!r:.30}")
+    else:
         counts = [_integer(count) for count in counts]
         if sum(counts) != height * width or min(counts) < 0:
             raise ValueError(f"the mask's run lengths do not add up to {width}x{height}")

@@ -39,6 +39,7 @@ def evaluate_models(
 
     Raises:
         PipelineError: the dataset is malformed, a model does not fit it, or an output file may not be replaced.
+        OSError: a file cannot be read or written.
     """
     options = options or EvalOptions()
     paths = _as_paths(models)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pipeline.backends import describe
-from pipeline.backends.request import conf_by_class
+from pipeline.backends.request import conf_by_class, thresholds_for
 from pipeline.classes import parse_conf
 from pipeline.detector import Detector
 from pipeline.errors import ImageError, PipelineError
@@ -24,7 +24,7 @@ from pipeline.evaluation.score import score
 from pipeline.models.cache import runnable_model
 from pipeline.models.files import is_engine
 from pipeline.results import Failure, Result
-from pipeline.sources import IMAGE_SUFFIXES
+from pipeline.sources import IMAGE_SUFFIXES, is_plain_image_name
 from pipeline.spec import Spec, sidecar_path
 from pipeline.text import counted
 from pipeline.video import is_video
@@ -78,6 +78,8 @@ class Run:
             baked_conf = self._baked.conf if self._baked else 0
             self._conf = replace(asked, default=max(limits.PUBLISHED_CONF, baked_conf))
         lowest_confs = conf_by_class(spec.names, self._conf, spec.thresholds.conf).tolist()
+        given = {"conf": min(lowest_confs), "iou": options.iou, "max_det": options.max_det}
+        thresholds_for(spec, model.runnable, self._baked is not None, **given)  # refuses what the detector would
         detect_confs = conf_by_class(spec.names, asked, spec.thresholds.conf).clip(min=lowest_confs).tolist()
         self._confs = {
             category: ConfRange(lowest_confs[class_id], detect_confs[class_id])
@@ -175,21 +177,28 @@ class Run:
 
 def _inputs(samples: list[Sample]) -> Iterable[str | bytes | Failure]:
     """Inputs that give exactly one result for each sample. A list is the quickest, but must not hold whole files."""
-    paths = [str(sample.path) for sample in samples]
-    if any(map(is_video, paths)):
-        return map(_single_image, samples)
-    return paths
+    sources = list(map(_source, samples))
+    if any(isinstance(source, str) and is_video(source) for source in sources):
+        return map(_single_image, sources)
+    return sources
 
 
-def _single_image(sample: Sample) -> str | bytes | Failure:
-    """A sample's path, or the bytes of an animation or a TIFF with pages: those give only the first frame."""
+def _source(sample: Sample) -> str | Failure:
+    """A sample's path, unless a detector would take that for a folder or a glob."""
     source = str(sample.path)
-    if not is_video(source):
+    if is_plain_image_name(source) or sample.path.is_file():
         return source
-    if sample.path.suffix.lower() not in IMAGE_SUFFIXES:
+    return Failure(source, "there is no such file")
+
+
+def _single_image(source: str | Failure) -> str | bytes | Failure:
+    """The source itself, or the bytes of an animation or a TIFF with pages: those give only the first frame."""
+    if isinstance(source, Failure) or not is_video(source):
+        return source
+    if not source.lower().endswith(IMAGE_SUFFIXES):
         return Failure(source, "it is a video, not an image")
     try:
-        return sample.path.read_bytes()
+        return Path(source).read_bytes()
     except OSError as error:
         return Failure(source, f"cannot read it ({error.strerror})")
 

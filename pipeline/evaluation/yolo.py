@@ -1,7 +1,7 @@
 """Datasets in YOLO's format: finding the images of a split, and the label file of each."""
 
 import logging
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 
 from pipeline import sources
@@ -25,14 +25,11 @@ def read_yolo(path: Path, images: Path | None = None, split: str | None = None) 
     except PipelineError as error:
         raise PipelineError(f"{error} Or choose other images with {option('split')} or {option('images')}.") from error
     files = _image_files(image_sources, path)
-    label_files = _label_files(files)
     ids = image_ids({str(file): str(file) for file in files})
     samples = []
-    for file in files:
-        sample = Sample(file, ids[str(file)], [])
-        if file in label_files:
-            sample.labels = read_labels(label_files[file], settings.categories, settings.keypoint_shape)
-        samples.append(sample)
+    for file, label_file in zip(files, _label_files(files), strict=True):
+        labels = read_labels(label_file, settings.categories, settings.keypoint_shape) if label_file else []
+        samples.append(Sample(file, ids[str(file)], labels))
     return Dataset(path, settings.categories, samples, relative=True, sigmas=settings.sigmas, named=settings.named)
 
 
@@ -50,10 +47,17 @@ def _image_files(image_sources: list[Path], settings_file: Path) -> list[Path]:
         if is_image_list(source):
             files += _listed_images(source, settings_file.parent)
         else:
-            files += map(Path, sources.images(source))
+            files += _folder_images(source)
     if not files:
         raise PipelineError(f"there are no images in {', '.join(map(str, image_sources))}. Correct {settings_file}.")
     return list(dict.fromkeys(file.absolute() for file in files))
+
+
+def _folder_images(folder: Path) -> list[Path]:
+    """The images in and below a folder. Those that `detect` wrote are drawings, unless they have a label file."""
+    not_written = set(sources.images(folder))
+    found = [file for file in sources.find([folder], videos=False, drawings=True).inputs if isinstance(file, str)]
+    return [Path(file) for file in found if file in not_written or _label_file(Path(file).absolute())]
 
 
 def _listed_images(image_list: Path, home: Path) -> list[Path]:
@@ -73,25 +77,29 @@ def _listed_images(image_list: Path, home: Path) -> list[Path]:
     return files
 
 
-def _label_files(images: list[Path]) -> dict[Path, Path]:
-    """The label file of each image that has one."""
-    label_folders = cache(_label_folders)
-    found = {}
-    for image in images:
-        for folder in label_folders(image.parts[:-1]):
-            file = folder / f"{image.stem}.txt"
-            if file.is_file():
-                found[image] = file
-                break
-    if not found:
-        expected = label_folders(images[0].parts[:-1])[0] / f"{images[0].stem}.txt"
+def _label_files(images: list[Path]) -> list[Path | None]:
+    """The label file of each image. At least one must have one."""
+    files = list(map(_label_file, images))
+    missing = sum(file is None for file in files)
+    if missing == len(images):
+        expected = _label_folders(images[0].parts[:-1])[0] / f"{images[0].stem}.txt"
         raise PipelineError(f"no image has a label file. The labels of {images[0]} should be in {expected}.")
-    if len(found) < len(images):
-        message = "%d of %d images have no label file, and count as background"
-        log.info(message, len(images) - len(found), len(images))
-    return found
+    if missing:
+        log.info("%d of %d images have no label file, and count as background", missing, len(images))
+    return files
 
 
+def _label_file(image: Path) -> Path | None:
+    """The labels of a.jpg are in a.txt, or in a.jpg.txt, as `detect` names them if there is also an a.png."""
+    for name in (image.stem, image.name):
+        for folder in _label_folders(image.parts[:-1]):
+            file = folder / f"{name}.txt"
+            if file.is_file():
+                return file
+    return None
+
+
+@lru_cache
 def _label_folders(parts: tuple[str, ...]) -> list[Path]:
     """Where the labels of a folder's images may be: under "labels" in place of the last "images", or beside them."""
     beside = Path(*parts)

@@ -264,6 +264,7 @@ def test_coco_with_quoted_numbers_and_no_optional_fields(tmp_path):
         ({"bbox": [1, 2, 3]}, "bbox must be"),
         ({"bbox": None}, "bbox must hold numbers"),
         ({"segmentation": {"size": [30, 40], "counts": [5, 5]}}, "do not add up"),
+        ({"segmentation": {"size": [30, 40], "counts": "b'`U1'"}}, "not COCO's compressed run lengths"),
         ({}, "Name their folder with images"),
     ],
 )
@@ -283,6 +284,8 @@ def test_classes_match_by_name():
     assert match({0: "dog", 1: "dog", 2: "unused"}, [1], ["dog"]) == {0: 1}
     assert match({3: "crane", 5: "crane"}, [3, 5], ["crane", "crane"]) == {0: 3, 1: 5}
     assert match({1: "cat", 2: "fox"}, [1, 2], ["dog", "cat"], wanted=["cat"]) == {1: 1}
+    assert match({1: "a", 2: "b", 3: "ab"}, [1, 2, 3], ["ab"], wanted="ab") == {0: 3}
+    assert match({1: "7", 2: "fox"}, [1, 2], ["7"], wanted=[7]) == {0: 1}
     assert match({9: "Hund", 4: "Katze"}, [9], ["cat", "dog"], by_order=True) == {0: 4, 1: 9}
 
 

@@ -226,6 +226,43 @@ def test_unusable_images_are_counted_and_left_out(demo, run, tmp_path):
     assert "no labelled image" in run(*words, dataset, status=2)
 
 
+@pytest.mark.parametrize("entry", ["images/*.jpg", "images/scene0[1].jpg", "images"])
+def test_a_listed_name_stands_for_no_other_file(demo, run, tmp_path, entry):
+    dataset = save(yolo_dataset(tmp_path, 3), {"val": "val.txt", "names": NAMES})
+    (tmp_path / "val.txt").write_text(f"images/{SCENES[0].name}\n{entry}")
+    got = run("--model", demo, "--data", dataset, "--json", status=1)
+    assert got["failed"] == [{"source": str(tmp_path / entry), "error": "there is no such file"}]
+    assert (got["images"], got["map50"]) == (1, pytest.approx(1))
+
+
+def test_a_folder_that_detect_labelled_is_scored_whole_and_without_its_drawings(demo, run, tmp_path):
+    out = tmp_path / "labelled"
+    words = ["detect", *SCENES[:3], "--model", demo, "--format", "yolo", "--out", out, "--draw", out / "drawn"]
+    assert main(list(map(str, words))) == 0
+    shutil.copy(SCENES[3], out)
+    (out / f"{SCENES[3].stem}.txt").write_text("\n".join(label_rows(SCENES[3])))
+    assert run("--model", demo, "--data", out / "classes.txt", "--json")["images"] == 4
+
+
+def test_the_labels_that_detect_writes_for_two_images_of_one_name_are_read(demo, run, tmp_path):
+    images = tmp_path / "images"
+    images.mkdir()
+    for scene, name in zip(SCENES, ["a.jpg", "a.png", "b.jpg"], strict=False):
+        Image.open(scene).save(images / name)
+    words = ["detect", images, "--model", demo, "--format", "yolo", "--labels-only", "--out", tmp_path / "labels"]
+    assert main(list(map(str, words))) == 0
+    got = run("--model", demo, "--data", save(tmp_path / "data.yaml", {"val": "images", "names": NAMES}), "--json")
+    assert (got["images"], got["precision"], got["recall"]) == (3, 1, 1)
+
+
+def test_a_threshold_that_the_second_model_refuses_stops_the_first_too(demo, exported, run, tmp_path, monkeypatch):
+    models = exported(DEMO, "--nms", "runtime"), demo
+    monkeypatch.setattr("pipeline.evaluation.run.is_engine", lambda _: True)  # so that thresholds are not lifted
+    said = run("--model", *models, "--data", yolo_dataset(tmp_path, 1), "--conf", 0.1, status=2)
+    assert "has fixed thresholds" in said
+    assert "Running" not in said
+
+
 def test_several_models_share_a_table(demo, exported, run, tmp_path):
     models = [demo, exported(DEMO, "--names", "a,b,c,star")]
     words = ("--model", models[0], "--model", models[1], "--data", yolo_dataset(tmp_path))
