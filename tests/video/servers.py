@@ -1,24 +1,22 @@
 """Cameras and web servers on loopback."""
 
-import re
+import base64
 import socket
-import struct
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import av
-
+from scripts.benchmarks import rtsp
 from tests.video.clips import write
 
-SDP = b"v=0\r\ns=test\r\nt=0 0\r\nm=video 0 RTP/AVP 96\r\na=rtpmap:96 H264/90000\r\na=control:video\r\n"
+LOGIN = base64.b64encode(b"admin:hunter2")
 
 
 def camera_pictures(folder, **settings):
     """250 numbered frames at 50 fps, each as a list of H.264 units."""
     path = write(folder / "a.h264", 250, rate=50, options={"tune": "zerolatency", "bf": "0"}, **settings)
-    with av.open(path) as source:
-        return [re.split(b"\0?\0\0\x01", bytes(packet))[1:] for packet in source.demux() if packet.size]
+    return rtsp.pictures_in(path)
 
 
 class Camera:
@@ -46,25 +44,14 @@ class Camera:
     def greet(self, line):
         with line.makefile("rb") as requests:
             while request := b"".join(iter(lambda: requests.readline().lstrip(b"\r\n"), b"")):
-                status, extra, body = b"200 OK", b"Session: 1\r\n", b""
-                if b"Basic YWRtaW46aHVudGVyMg==" not in request:
-                    status, extra = b"401 Unauthorized", b'WWW-Authenticate: Basic realm="test"\r\n'
-                elif request.startswith(b"DESCRIBE"):
-                    extra, body = b"Content-Length: %d\r\n" % len(SDP), SDP
-                elif request.startswith(b"SETUP"):
-                    extra += b"Transport: RTP/AVP/TCP;unicast;interleaved=0-1\r\n"
-                line.sendall(b"RTSP/1.0 %s\r\n%s%s\r\n%s" % (status, re.search(rb"CSeq.*\n", request)[0], extra, body))
+                line.sendall(rtsp.answer(request, LOGIN))
                 if request.startswith(b"PLAY"):
                     return
 
     def play(self, line, visit):
-        sequence = 0
+        packetizer = rtsp.Packetizer(fps=50)
         for index in visit:
-            for unit in self.pictures[index]:
-                sequence += 1
-                last = unit is self.pictures[index][-1]
-                packet = struct.pack(">BBHII", 0x80, 96 | last << 7, sequence, 1800 * (index - visit[0] + 1), 1) + unit
-                line.sendall(struct.pack(">cBH", b"$", 0, len(packet)) + packet)
+            line.sendall(packetizer.pack(self.pictures[index]))
             self.sent = index
             if self.done.wait(0.02):
                 return
@@ -108,3 +95,23 @@ class WebServer:
         self.done.set()
         self.server.shutdown(socket.SHUT_RDWR)
         self.server.close()
+
+
+@contextmanager
+def serving(answer):
+    """Yields the URL of a web server that answers with the bytes of `answer(path)`, and gives their length."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = answer(self.path)
+            with suppress(OSError):
+                self.wfile.write(
+                    b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: %d\r\n\r\n" % len(body) + body
+                )
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
