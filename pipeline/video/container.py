@@ -13,7 +13,7 @@ from pipeline.concurrency import cores
 from pipeline.errors import ImageError
 from pipeline.video import structure, transport
 from pipeline.video.damage import PacketCheck, SkipCheck
-from pipeline.video.opening import describe, open_container, video_stream
+from pipeline.video.opening import PLAYLIST_FORMATS, describe, open_container, video_stream
 from pipeline.video.timeline import Position, Timeline
 from pipeline.video.urls import is_live
 
@@ -23,7 +23,6 @@ TRUNCATED = "the video is cut short: the frames after this point are missing"
 DAMAGED = "the video is damaged: some frames are missing or partly wrong"
 
 _JPEG_FORMATS = ("mjpeg", "mpjpeg", "jpeg_pipe")
-_PLAYLIST_FORMATS = ("hls", "dash")
 _FORMATS_WITH_PIXEL_ASPECT = ("mov", "matroska", "avi", "mxf", "asf", "ogg", "flv", "yuv4mpegpipe")
 
 
@@ -49,6 +48,7 @@ class Video:
             self._container.close()
             raise
         self.format_name = self._container.format.name.split(",")[0]
+        self.is_playlist = self.format_name in PLAYLIST_FORMATS
         self.timeline = Timeline(self.stream)
 
     def _choose_stream(self) -> av.VideoStream:
@@ -73,7 +73,7 @@ class Video:
         """Whether it is a file, or a recording on a server that gives its size or duration."""
         if self._is_file:
             return True
-        if self.format_name not in _PLAYLIST_FORMATS and (self._container.size or 0) > 0:
+        if not self.is_playlist and (self._container.size or 0) > 0:
             return True
         if self.format_name == "mov" and not self.stream.frames:  # the duration is only that of the first fragments
             return False
@@ -82,7 +82,7 @@ class Video:
     @property
     def is_unsized_download(self) -> bool:
         """Whether it is one answer of a web server without a length, which may be a recording or a live stream."""
-        if self._is_file or self.format_name in (*_PLAYLIST_FORMATS, "mpjpeg"):
+        if self._is_file or self.is_playlist or self.format_name == "mpjpeg":
             return False
         return self.source.lower().startswith("http") and (self._container.size or 0) <= 0
 
@@ -97,7 +97,7 @@ class Video:
 
     def packets(self) -> Iterator[av.Packet]:
         """The packets from the first keyframe on, without a last one that is partial. They set `fault` as they end."""
-        check = PacketCheck(self.stream, self.format_name, self.timeline.interval)
+        check = PacketCheck(self.stream, self.format_name, self.timeline.interval, self._is_file)
         # A packet waits for the next only if it may turn out to be the partial last one, since that delays a stream.
         holds_all = self.format_name == "mpegts" and (self._is_file or self.is_unsized_download)
         held = None

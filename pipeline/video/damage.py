@@ -25,7 +25,7 @@ class PacketCheck:
     Some signs are certain. Others also occur in whole files, so the frames around them are decoded on the CPU.
     """
 
-    def __init__(self, stream: av.VideoStream, format_name: str, interval: float) -> None:
+    def __init__(self, stream: av.VideoStream, format_name: str, interval: float, is_file: bool) -> None:
         self.damaged = False
         self.possible_joins: list[int] = []  # the offsets of a transport stream's keyframes that follow no loss
         self.gaps: list[range] = []  # the spans of a transport stream's bytes across which its clock skips frames
@@ -37,6 +37,7 @@ class PacketCheck:
         if codec.codec.canonical_name in ("h264", "hevc"):
             self._units = _UnitCheck(codec.codec.canonical_name == "hevc", codec.extradata or b"")
         self._is_transport = format_name == "mpegts"
+        self._is_file = is_file
         self._tick = float(stream.time_base or interval)
         self._interval = interval
         self._last_dts: int | None = None
@@ -87,7 +88,7 @@ class PacketCheck:
         self._steps.append(min(max(step, 0.0), 2 * usual_step))
         follows_gap = step > 1.5 * usual_step
         may_follow_loss = follows_gap and step < LONGEST_LOSS
-        if packet.pos is not None:
+        if self._is_file and packet.pos is not None:  # for a camera, the lists would grow without end
             if may_follow_loss:
                 self.gaps.append(range(self._last_offset, packet.pos))
             elif packet.is_keyframe:

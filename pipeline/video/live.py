@@ -17,7 +17,7 @@ from pipeline.errors import ImageError
 from pipeline.images.pictures import Frame
 from pipeline.results import Detections, Failure, Result
 from pipeline.video.colour import BgrConverter
-from pipeline.video.container import DecodedFrame, Video
+from pipeline.video.container import DAMAGED, TRUNCATED, DecodedFrame, Video
 from pipeline.video.download import Download
 from pipeline.video.opening import describe
 from pipeline.video.outages import CameraLost
@@ -31,6 +31,10 @@ log = logging.getLogger("pipeline")
 SHORTEST_PAUSE = 0.1  # before a stream that dropped is tried again
 LONGEST_PAUSE = 2.0
 CLOSE_TIMEOUT = 1.0
+
+# A live playlist's frames come a segment at a time. Each waits for the detector for this share of the time that it is
+# shown, which leaves the rest for downloading and decoding.
+PLAYLIST_PATIENCE = 0.75
 
 
 class _PendingFrame(NamedTuple):
@@ -56,6 +60,7 @@ class _Camera:
         self._stop = stop
         self._changed = changed
         self._is_recording = False  # it can wait, so none of it is dropped, and it ends
+        self._patience = 0.0  # seconds for which a live frame waits to be taken, before the next replaces it
         self._first_packet: bytes | None = None  # of the latest connection to a web server that gives no length
         self._frame_count = 0
         self._last_time = 0.0  # the latest frame's time in the video
@@ -94,7 +99,8 @@ class _Camera:
 
             if self._frame_count > count_before:
                 pause = SHORTEST_PAUSE
-                self._unreported_loss = fault or "the stream ended"
+                # A glitch on the way, or half a frame at the end, is not why a camera has gone.
+                self._unreported_loss = "the stream ended" if fault in (None, DAMAGED, TRUNCATED) else fault
                 if self._first_packet is not None and not fault:
                     continue  # the next connection shows whether this was the end of a recording
             else:
@@ -117,11 +123,13 @@ class _Camera:
     def _read_connection(self) -> str | None:
         """Connect, and read until the connection ends. Returns what was wrong, if anything."""
         with Video(self._source, self._stop) as video:
+            self._patience = PLAYLIST_PATIENCE * self._stride * video.timeline.interval if video.is_playlist else 0.0
             if video.is_unsized_download and not video.has_known_end:
                 with closing(Download(video)) as download:
                     self._play(self._frames_of_download(video, download))
             else:
-                self._is_recording = video.has_known_end
+                # A camera stays one, also if a placeholder of known length stands in for it during an outage.
+                self._is_recording = video.has_known_end and not self._frame_count
                 self._play(video.frames())
             return video.fault
 
@@ -134,7 +142,7 @@ class _Camera:
         if bytes(first) == self._first_packet:  # a recording that is served as fast as it plays has begun again
             self._is_recording = True
             return
-        self._is_recording = self._first_packet is None
+        self._is_recording = not self._frame_count
         self._first_packet = bytes(first)
 
         for decoded in video.frames(chain([first], packets)):
@@ -167,14 +175,16 @@ class _Camera:
     def _offer(self, frame: _PendingFrame) -> None:
         if self._is_recording:
             self._wait_until_taken()
+        elif self._patience:
+            self._wait_until_taken(self._patience)
         with self._changed:
             self.pending.clear()
             self.pending.append(frame)
             self._changed.notify_all()
 
-    def _wait_until_taken(self) -> None:
+    def _wait_until_taken(self, timeout: float | None = None) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: not self.pending or self._stop.is_set())
+            self._changed.wait_for(lambda: not self.pending or self._stop.is_set(), timeout)
 
 
 class Cameras:

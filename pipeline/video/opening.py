@@ -13,6 +13,9 @@ from pipeline.video.urls import is_live, is_webcam
 # Seconds, for streams and webcams.
 OPEN_TIMEOUT = 10.0
 READ_TIMEOUT = 5.0
+PLAYLIST_READ_TIMEOUT = 30.0  # nothing arrives between two segments, which last up to 10 s
+
+PLAYLIST_FORMATS = ("hls", "dash")
 
 # FFmpeg goes by content, not by suffix. None of these formats can name another file or an address.
 _FILE_FORMATS = (
@@ -42,6 +45,8 @@ def describe(error: Exception) -> str:
     """The cause of an error. Its own text would quote the URL, password included."""
     if isinstance(error, av.error.ExitError):
         return "no answer in time"
+    if isinstance(error, av.error.ProtocolNotFoundError):
+        return "this PyAV lacks the protocol. Use another, or build PyAV on an FFmpeg that has it"
     return getattr(error, "strerror", None) or type(error).__name__
 
 
@@ -68,10 +73,19 @@ def _open_webcam(source: str) -> InputContainer:
 
 
 def _open_stream(url: str) -> InputContainer:
+    container = _connect(url, READ_TIMEOUT)
+    if container.format.name not in PLAYLIST_FORMATS:
+        return container
+    container.close()  # an open container's time-out cannot be changed
+    return _connect(url, PLAYLIST_READ_TIMEOUT)
+
+
+def _connect(url: str, read_timeout: float) -> InputContainer:
     options = {
         "protocol_whitelist": _NETWORK_PROTOCOLS,
         "rtsp_flags": "prefer_tcp",  # UDP loses packets, and so smears frames
         "analyzeduration": "1000000",
+        "live_start_index": "-1",  # a live playlist's newest segment; after an outage, older ones would come twice
         "tls_verify": "1",
     }
     authorities = ssl.get_default_verify_paths().cafile
@@ -81,7 +95,7 @@ def _open_stream(url: str) -> InputContainer:
     return av.open(
         f"{scheme.lower()}://{rest}",
         container_options=options,
-        timeout=(OPEN_TIMEOUT, READ_TIMEOUT),
+        timeout=(OPEN_TIMEOUT, read_timeout),
         metadata_errors="replace",
     )
 

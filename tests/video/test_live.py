@@ -1,14 +1,12 @@
 import socket
-import threading
 import time
 from contextlib import ExitStack, closing
-from functools import partial
-from http.server import HTTPServer, SimpleHTTPRequestHandler
 from itertools import count, islice, pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
 import av
+import cv2
 import pytest
 
 from pipeline import Detector
@@ -18,7 +16,9 @@ from pipeline.video import CameraLost, download, live, opening
 from pipeline.video.container import Video
 from tests.support import DEMO
 from tests.video.clips import cut, number_in, numbered, read, split, write
-from tests.video.servers import Camera, WebServer, camera_pictures
+from tests.video.servers import Camera, WebServer, camera_pictures, serving
+
+ENDLESS = [*range(250)] * 100  # a visit that outlasts a test on the slowest machine
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +81,7 @@ def test_a_slow_detector_misses_no_outage_and_is_told_of_each_return(pictures, e
 
 def test_cameras_take_turns_when_they_do_not_fit_in_a_batch(pictures):
     with ExitStack() as stack:
-        cameras = [stack.enter_context(closing(Camera(pictures, range(250)))) for _ in range(5)]
+        cameras = [stack.enter_context(closing(Camera(pictures, ENDLESS))) for _ in range(5)]
         feed = stack.enter_context(closing(live.Cameras([camera.url for camera in cameras], 1, False)))
         batches = feed.batches(2)
         sources = []
@@ -105,21 +105,25 @@ def test_a_camera_that_hangs_or_never_answers_holds_up_no_other(pictures, monkey
     assert number_in(results[-2].pixels) == 149
 
 
-def test_a_slow_detector_gets_the_newest_frame(pictures):
-    with closing(Camera(pictures, range(250))) as camera, closing(read(camera.url, stride=2)) as results:
-        first = next(results)
-        while camera.sent < first.number + 100:
+def test_a_slow_detector_gets_the_newest_frame(pictures, monkeypatch):
+    monkeypatch.setattr(live, "CLOSE_TIMEOUT", 60)
+    with closing(Camera(pictures, ENDLESS)) as camera, closing(live.Cameras([camera.url], 2, False)) as feed:
+        (reader,) = feed._cameras
+        batches = feed.batches(4)
+        (first,) = next(batches)
+        while reader._frame_count <= first.number + 51:
             time.sleep(0.01)
-        second = next(results)
-        assert second.number == number_in(second.pixels) > first.number + 50
-        assert second.number % 2 == 0
-    assert not any(thread.name == "pipeline-video" for thread in threading.enumerate())
+        (second,) = next(batches)
+    assert second.number >= first.number + 50
+    assert second.number % 2 == 0
+    assert second.number % 250 == number_in(second.pixels)
+    assert not reader.thread.is_alive()
 
 
 def test_streams_interleave_and_a_bad_one_does_not_stop_the_others(pictures):
     with (
-        closing(Camera(pictures, range(250))) as one,
-        closing(Camera(pictures, range(250))) as two,
+        closing(Camera(pictures, ENDLESS)) as one,
+        closing(Camera(pictures, ENDLESS)) as two,
         closing(Camera(pictures, range(250))) as locked,
         closing(read(one.url, locked.url.replace("hunter2", "wrong"), two.url, batch=1)) as stream,
     ):
@@ -140,15 +144,58 @@ def test_a_silent_stream_times_out(pictures, monkeypatch):
 
 
 def test_a_recording_on_a_web_server_loses_no_frame(tmp_path):
-    write(tmp_path / "a.mkv")
-    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        shown = []
-        for frame in read(f"http://127.0.0.1:{server.server_port}/a.mkv"):
-            time.sleep(0.01)
+    recording = Path(write(tmp_path / "a.mkv")).read_bytes()
+    with serving(lambda _: recording) as url:
+        assert read_slowly(f"{url}/a.mkv", 0.01) == (list(range(30)), None)
+
+
+def test_a_live_playlist_gives_each_frame_once_however_long_its_segments_take(tmp_path, monkeypatch):
+    monkeypatch.setattr(opening, "READ_TIMEOUT", 0.1)
+    monkeypatch.setattr(live, "PLAYLIST_PATIENCE", 10_000)
+    write(tmp_path / "a.m3u8", 96, rate=12, options={"bf": "0"}, container={"hls_time": "2", "hls_list_size": "0"})
+    shown = []
+
+    def answer(path):
+        """Of four segments, the last two appear once a frame has been seen."""
+        if path != "/live.m3u8":
+            time.sleep(0.3 if path == "/a2.ts" else 0)
+            return (tmp_path / path[1:]).read_bytes()
+        segments = [f"#EXTINF:0.2,\na{number}.ts\n" for number in range(4 if shown else 2)]
+        return "".join(["#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXT-X-MEDIA-SEQUENCE:0\n", *segments]).encode()
+
+    with serving(answer) as url, closing(read(f"{url}/live.m3u8")) as frames:
+        while not shown or shown[-1] < 80:
+            frame = next(frames)
+            assert not isinstance(frame, Failure)
             shown.append(number_in(frame.pixels))
-        server.shutdown()
-    assert shown == list(range(30))
+            time.sleep(0.01)
+    assert shown == list(range(24, 81))
+
+
+def test_a_placeholder_during_an_outage_does_not_end_a_camera(tmp_path):
+    def part(number):
+        picture = cv2.imencode(".jpg", numbered(number))[1].tobytes()
+        return b"--x\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n%s\r\n" % (len(picture), picture)
+
+    placeholder = in_pieces(write(tmp_path / "a.mp4", 3, container={"movflags": "faststart"}))
+    with closing(WebServer([part(10), part(11)], placeholder, [part(20), part(21)])) as server:
+        *_, last, _ = until_lost(read(server.url), times=3)
+    assert number_in(last.pixels) == 21
+
+
+def test_a_glitch_is_not_given_as_the_cause_of_a_later_outage(pictures):
+    glitched = [*pictures[:5], [unit[:9] + bytes(20) + unit[9:] for unit in pictures[5]], *pictures[6:]]
+    with closing(Camera(glitched, range(24))) as camera:
+        assert until_lost(read(camera.url))[-1].error == "lost (the stream ended); reconnecting"
+
+
+def test_a_protocol_that_pyav_lacks_is_named_as_the_cause(monkeypatch):
+    def fail(*_, **__):
+        raise av.error.ProtocolNotFoundError(0, "Protocol not found")
+
+    monkeypatch.setattr(av, "open", fail)
+    (failure,) = read("srt://127.0.0.1:9000")
+    assert "this PyAV lacks the protocol" in failure.error
 
 
 def test_a_missing_webcam_is_a_failure():
