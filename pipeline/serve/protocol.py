@@ -2,7 +2,7 @@
 
 As it comes, it copies each body twice, stops and restarts reading for any over 64 KiB, and makes one system call for an
 answer's headers and another for its body. It also loses the body of a request that offers an upgrade to HTTP/2, as
-Java's client does by default.
+Java's client does by default, and it keeps any amount of headers, and of requests that are sent without waiting.
 """
 
 import asyncio
@@ -12,21 +12,34 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 _UNREAD_BYTES = 512 << 10  # of a body, beyond which reading waits for the application
+_MAX_HEADER_BYTES = 64 << 10
+_MAX_PIPELINED = 128  # requests of one connection that wait behind the one being answered
 
 
 class LeanProtocol(HttpToolsProtocol):
     """For `uvicorn.Config(http=...)`. It never upgrades a connection."""
+
+    _header_bytes = 0  # received since the last end of a request's headers, or piece of a body
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(_JoiningTransport(transport, self.loop))  # type: ignore[arg-type]
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
+        self._header_bytes += len(data)
+        earlier_request = self.cycle
         try:
             while data:
                 data = self._parse(data)
         except httptools.HttpParserError:
             self.send_400_response("Invalid HTTP request received.")
+            return
+        if self.cycle is not earlier_request:
+            self._header_bytes = 0
+        if self._header_bytes > _MAX_HEADER_BYTES:
+            self.send_400_response(f"The headers are over the limit of {_MAX_HEADER_BYTES >> 10} KiB.")
+        elif len(self.pipeline) > _MAX_PIPELINED:
+            self.send_400_response(f"Over {_MAX_PIPELINED} requests were sent without waiting for an answer.")
 
     def _parse(self, data: bytes) -> bytes:
         """Returns what is still to be parsed: a request that offered an upgrade, without the offer."""
@@ -47,6 +60,7 @@ class LeanProtocol(HttpToolsProtocol):
         return True
 
     def on_body(self, body: bytes) -> None:
+        self._header_bytes = 0
         request: Any = self.cycle
         if request.response_complete:
             return

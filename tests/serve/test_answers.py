@@ -16,6 +16,7 @@ from starlette.applications import Starlette
 from pipeline import Detector
 from pipeline.cli import main
 from pipeline.serve import create_app
+from pipeline.serve.forms import file_in_form
 from tests.serve.servers import PATIENCE, answer_on, begun, metrics, running
 from tests.support import DEMO, SCENES
 
@@ -80,6 +81,30 @@ def test_a_large_form_stays_off_the_disk(client, monkeypatch):
     Image.open(SCENES[0]).resize((1200, 900)).save(file, "BMP")
     answer = client.post("/detect", files={"file": ("large.bmp", file.getvalue())}).json()
     assert (answer["width"], answer["height"]) == (1200, 900)
+
+
+@pytest.mark.parametrize(
+    ("content_type", "before", "after", "name"),
+    [
+        ("multipart/form-data; boundary=b7", b'--b7\r\nContent-Disposition: form-data; name="file"', b"", None),
+        (  # as .NET writes it
+            'Multipart/Form-Data; charset=utf-8; boundary="b7"',
+            b"--b7\r\nContent-Type: image/jpeg\r\nContent-Disposition: form-data; name=file; filename=a.jpg",
+            b"\r\n",
+            "a.jpg",
+        ),
+        (
+            "multipart/form-data; boundary=b7",
+            b'A preamble\r\n--b7\r\ncontent-disposition:form-data; filename="a; name=b.jpg"; name="file"\r\nA: b',
+            b"\r\nAn epilogue",
+            "a; name=b.jpg",
+        ),
+    ],
+)
+def test_a_form_gives_its_field_to_the_byte(content_type, before, after, name):
+    content = b"\r\n\r\n--b\r\n" + PHOTO + b"--b7--\r\n"
+    body = before + b"\r\n\r\n" + content + b"\r\n--b7--" + after
+    assert file_in_form(body, content_type.encode()) == (content, name)
 
 
 def test_requests_may_follow_each_other_without_waiting(client):

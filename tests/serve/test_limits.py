@@ -59,6 +59,26 @@ def test_a_client_that_sends_its_huge_body_anyway_hears_why(client, connection):
         assert answer_on(sent)[0] == 413
 
 
+@pytest.mark.parametrize(
+    ("sent", "cause"),
+    [
+        pytest.param(b"POST /detect HTTP/1.1\r\nCookie: " + b"a" * 65_510, b"64 KiB", id="a long header"),
+        pytest.param(b"GET /health HTTP/1.1\r\n" + b"A: b\r\n" * 10_920, b"64 KiB", id="many headers"),
+        pytest.param(b"GET /model HTTP/1.1\r\n\r\n" * 300, b"without waiting", id="many requests"),
+    ],
+)
+def test_what_comes_before_a_body_has_a_limit_too(client, sent, cause):
+    with socket.create_connection((client.base_url.host, client.base_url.port), PATIENCE) as connection:
+        connection.sendall(sent)
+        with connection.makefile("rb") as answers:
+            assert cause in answers.read()
+
+
+def test_the_limit_on_headers_is_for_each_request(client):
+    for _ in range(4):
+        assert client.get("/health", headers={"Cookie": "a" * 40_000}).status_code == 200
+
+
 def test_a_body_of_unknown_length_is_refused_at_the_limit(detector):
     chunk = b"%x\r\n%s\r\n" % (100_001, bytes(100_001))
     with running(create_app(detector, limits=Limits(max_megabytes=0.1))) as client:
