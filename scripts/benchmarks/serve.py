@@ -37,7 +37,6 @@ PARTS = ("generator", "one", "many", *PEERS, "overload", "flood")
 
 _CLIENTS = 64
 _BAD_SHARE = 0.05
-_FLOOD_SECONDS = 5.0
 _START_SECONDS = 90
 _FLAT_GROWTH = 1.05  # from the second quarter of an overload to the last
 
@@ -127,12 +126,13 @@ class Benchmark:
         return figures
 
     def overload(self) -> Figures:
-        return self._overload(self._overload_seconds, None)
+        return self._overload(None)
 
     def flood(self) -> Figures:
-        return self._overload(min(self._overload_seconds, _FLOOD_SECONDS), 3 * self._peak_rate())
+        return self._overload(3 * self._peak_rate())
 
-    def _overload(self, seconds: float, rate: float | None) -> Figures:
+    def _overload(self, rate: float | None) -> Figures:
+        seconds = self._overload_seconds
         peak = self._peak_rate()
         figures = self._time_ours(3 * Limits.max_queue, seconds, warm_up_seconds=1, rate=rate, bad_share=_BAD_SHARE)
         _, second, _, last = figures["peak_mib_by_quarter"]
