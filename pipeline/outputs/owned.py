@@ -35,6 +35,10 @@ class Link(NamedTuple):
 
     target: str  # absolute, or from the link's folder
 
+    def followed_from(self, path: str) -> str:
+        """Where the link leads if it lies at `path`."""
+        return os.path.join(os.path.dirname(path), self.target)
+
 
 class OutputFolder:
     """A folder with a file for each input. Nothing in it changes before `open`."""
@@ -133,7 +137,9 @@ class FileSets(OutputFolder):
         """
         earlier = {name for name, link in files.items() if not self._is_copy(name, link) and self.check(name, source)}
         for entry in self._by_origin.get(self._origins(source)[0], ()):
-            if entry.name not in earlier and is_of_kind(entry) and self._is_unchanged(entry.name):
+            if entry.name in earlier or not is_of_kind(entry) or self._is_target(entry.name, files.get(entry.name)):
+                continue
+            if self.is_unchanged(entry.name):
                 earlier.add(entry.name)
         if earlier:
             self._earlier[source] = sorted(earlier)
@@ -156,7 +162,7 @@ class FileSets(OutputFolder):
     def add(self, source: str, files: Mapping[str, bytes | Link]) -> None:
         """Write files of an input. The first call takes away all its earlier ones, even if it brings none."""
         for name in self._earlier.pop(source, ()):
-            if self._overwrite or self._is_unchanged(name):
+            if self._overwrite or self.is_unchanged(name):
                 self.remove(name)
                 if name not in files:
                     self._log.forget([name])
@@ -174,7 +180,7 @@ class FileSets(OutputFolder):
             if self._is_copy(name, content) if isinstance(content, Link) else entry.matches(path):
                 self._log.add([entry])
                 return
-            if not (self._overwrite or self._is_unchanged(name)):
+            if not (self._overwrite or self.is_unchanged(name)):
                 log.warning("warning: %s was edited while the job ran, so it stays as it is", printable(path))
                 return
         self._log.add([entry])
@@ -193,7 +199,6 @@ class FileSets(OutputFolder):
             os.unlink(self._prefix + name)
 
     def _place(self, path: str, content: bytes | Link) -> None:
-        folder = path[: path.rfind(os.sep) + 1]
         if isinstance(content, Link):
             try:
                 os.symlink(content.target, path)
@@ -205,8 +210,8 @@ class FileSets(OutputFolder):
             except FileNotFoundError:
                 raise
             except OSError:  # Windows without the privilege, and FAT, have no links
-                content = Path(folder, content.target).read_bytes()
-        draft = folder + self._draft_name
+                content = Path(content.followed_from(path)).read_bytes()
+        draft = path[: path.rfind(os.sep) + 1] + self._draft_name
         try:
             _write_file(draft, content)
             os.replace(draft, path)
@@ -215,7 +220,7 @@ class FileSets(OutputFolder):
                 os.unlink(draft)
             raise
 
-    def _is_unchanged(self, name: str) -> bool:
+    def is_unchanged(self, name: str) -> bool:
         """Whether a file is as an earlier job left it."""
         entry = self._entries.get(name)
         if entry is None:
@@ -224,15 +229,21 @@ class FileSets(OutputFolder):
             return os.path.islink(self._prefix + name)
         return entry.matches(self._prefix + name)
 
+    def _is_target(self, name: str, link: Link | None) -> bool:
+        """Whether a name leads to the link's file already. It has to stay, since the link may lead through it."""
+        if link is None:
+            return False
+        path = self._prefix + name
+        current = identity(path)
+        return current is not None and current == identity(link.followed_from(path))
+
     def _is_copy(self, name: str, link: Link | None) -> bool:
         """Whether a file has what the link would lead to, as in a folder that came out of a zip file."""
         path = self._prefix + name
         if link is None or not os.path.isfile(path):
             return False
-        target = os.path.join(os.path.dirname(path), link.target)
-        if not os.path.isfile(target):
-            return False
-        return identity(path) == identity(target) or filecmp.cmp(path, target, shallow=False)
+        target = link.followed_from(path)
+        return self._is_target(name, link) or (os.path.isfile(target) and filecmp.cmp(path, target, shallow=False))
 
     @cached_property
     def _by_origin(self) -> dict[str, list[Entry]]:
@@ -290,7 +301,7 @@ class LabelFolder(FileSets):
 
     def may_replace(self, name: str) -> bool:
         """Whether a file that belongs to no input is missing, or ours to replace."""
-        return self._overwrite or self._is_unchanged(name) or not os.path.lexists(self._prefix + name)
+        return self._overwrite or self.is_unchanged(name) or not os.path.lexists(self._prefix + name)
 
 
 def _write_file(path: str, data: bytes) -> None:

@@ -183,3 +183,41 @@ def test_crops_hold_their_objects_pixels_without_drawings_and_a_rerun_leaves_no_
             assert crop.shape == wanted.shape and cv2.absdiff(crop, wanted).mean() < 12
     detect("in", crops="crops", classes=["star"])
     assert {Path(name).parts[0] for name in files("crops")} == {"star"}
+
+
+@pytest.mark.parametrize("name", ["via", "images"])
+def test_labelling_a_folder_in_place_through_a_link_leaves_its_images_alone(detect, monkeypatch, name):
+    """The images are links themselves, as DVC and git-annex keep them."""
+    Path("set").mkdir()
+    for image in Path("in").iterdir():
+        Path("set", image.name).symlink_to(image.resolve())
+    Path(name).symlink_to("set")
+    for _ in range(2):
+        detect(name, format="yolo", out=name)
+    assert {image.resolve() for image in Path("set").glob("*.jpg")} == set(Path("in").resolve().iterdir())
+    detect("in", out="wanted.jsonl")
+    assert loaded_by_ultralytics(Path("set/data.yaml").absolute(), monkeypatch) == sizes_and_classes("wanted.jsonl")
+    shutil.copy(SCENES[4], "set")
+    assert detect("set").images == 4
+
+
+def test_a_link_through_which_an_input_leads_is_not_made_anew(detect):
+    detect("in/scene00.jpg", format="yolo", out="labels")
+    Path("in/scene00.jpg").rename("stored.jpg")
+    Path("labels/scene00.jpg").unlink()
+    Path("labels/scene00.jpg").symlink_to("../stored.jpg")
+    Path("in/scene00.jpg").symlink_to("../labels/scene00.jpg")
+    detect("in/scene00.jpg", format="yolo", out="labels")
+    assert Path("in/scene00.jpg").read_bytes() == SCENES[0].read_bytes()
+
+
+def test_new_labels_without_images_leave_no_wrong_pair_in_the_list(detect):
+    clips.write(Path("in/clip.mp4"), 3)
+    options = {"format": "yolo", "out": "labels"}
+    detect("in", **options)
+    detect("in", stride=2, labels_only=True, **options)
+    Path("day2").mkdir()
+    shutil.copy(SCENES[5], "day2/scene00.jpg")
+    detect("day2", labels_only=True, overwrite=True, **options)
+    listed = ["./clip.mp4/000000.jpg", "./clip.mp4/000002.jpg", "./scene01.jpg", "./scene02.jpg"]
+    assert Path("labels/images.list").read_text().split() == listed

@@ -27,12 +27,12 @@ class YoloLabels(Format):
         self.path = context.out / ERRORS_FILE
         self.errors_path = self.path
         self._context = context
-        self._images: TrainingImages | None = None
         self._begun = False
         self._folder = LabelFolder(context.out, context.inputs, context.overwrite)
         self._names = label_names(context.inputs.relative, reserved=(CLASSES_FILE, ERRORS_FILE, DATA_FILE, IMAGE_LIST))
         self._classes = "".join(" ".join(name.split()) + "\n" for name in context.class_names).encode()
         self._classes_differ = True
+        self._images = TrainingImages(context, self._names)
 
     def prepare(self, progress: Progress) -> None:
         remaining = (entry for entry in progress.remaining if isinstance(entry, str))
@@ -40,7 +40,6 @@ class YoloLabels(Format):
         self._check_classes()
         began_without_images = progress.kept and not (self._folder.path / DATA_FILE).exists()
         if not (self._context.labels_only or began_without_images):
-            self._images = TrainingImages(self._context, self._names)
             self.pictures = self._images
 
     def _check_classes(self) -> None:
@@ -61,7 +60,7 @@ class YoloLabels(Format):
             self._folder.write(CLASSES_FILE, self._classes)
         if self._context.tracks:
             log.info("Tracked labels end in the track's number, so they cannot be trained on and get no %s", DATA_FILE)
-        if self._images:
+        if self.pictures:
             self._describe(DATA_FILE, data_yaml(self._context))
         self._begun = True
 
@@ -79,7 +78,8 @@ class YoloLabels(Format):
 
     def close(self) -> None:
         try:
-            if self._images and self._begun:
+            # Without new images, the list of an earlier job still has to follow the labels.
+            if self._begun and (self.pictures or self._folder.is_unchanged(IMAGE_LIST)):
                 self._describe(IMAGE_LIST, self._images.listed())
         finally:
             self._folder.close()

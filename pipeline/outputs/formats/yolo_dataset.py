@@ -11,13 +11,15 @@ and the suffix to .txt. So each label needs its image at a path that leads to it
 The list names exactly these, so that drawings and unlabelled images in the same folders are not trained on.
 """
 
-# ruff: noqa: PTH110, PTH118, PTH120, PTH122, PTH206
+# ruff: noqa: PTH118, PTH120, PTH122, PTH206
 # Paths stay strings: with pathlib, 100,000 of them would take seconds.
 
 import hashlib
 import os
 import re
 from collections.abc import Sequence
+from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +66,7 @@ class TrainingImages(PictureFolder):
         self._working_folder = str(Path.cwd())
         self._holds_drawings = context.draw is not None and context.draw.resolve() == context.out.resolve()
         self._usable_suffixes = (".jpg", ".jpeg") if context.bit_depth else _READ_ALIKE
+        self._path_to_labels = cache(self._find_path_to_labels)
 
     def check(self, sources: Sequence[str]) -> None:
         if not self.folder.path.exists():
@@ -93,18 +96,26 @@ class TrainingImages(PictureFolder):
 
     def listed(self) -> bytes:
         """The list of the images of all labels that any job has written to this folder."""
-        entries = read_manifest(self.folder.path).values()
-        images = {os.path.splitext(one.name)[0]: one.name for one in entries if one.origins and not is_label(one)}
+        labels = []
+        images = {}  # by stem and input: the image of another input with the same name is not the label's
+        for entry in read_manifest(self.folder.path).values():
+            if is_label(entry):
+                labels.append(entry)
+            else:
+                stem = entry.name.rpartition(".")[0]
+                for origin in entry.origins:
+                    images[stem, origin] = entry.name
         lines = []
-        for label in filter(is_label, entries):
-            stem = label.name.removesuffix(".txt")
-            image = images.get(_apart(stem, _IMAGES)) or images.get(stem)
-            if not os.path.exists(self._top + label.name):
+        for label in labels:
+            if not os.access(self._top + label.name, os.F_OK):
                 continue
-            if self._leads_to(label.origins[0], stem):
-                lines.append(label.origins[0])
-            elif image:
-                lines.append("./" + image)
+            stem = label.name.removesuffix(".txt")
+            line = self._in_place(label.origins[0], stem)
+            if line is None:
+                places = product((_apart(stem, _IMAGES), stem), label.origins)
+                line = next(("./" + images[place] for place in places if place in images), None)
+            if line:
+                lines.append(line)
         return os.fsencode("".join(line + "\n" for line in sorted(lines)))
 
     def _still_files(self, source: str) -> dict[str, Link | None]:
@@ -112,7 +123,7 @@ class TrainingImages(PictureFolder):
         if not self._is_usable(source):
             return self._files(stem, ".jpg", None)
         original = os.path.join(self._working_folder, source)
-        if self._leads_to(os.path.normpath(original), stem):
+        if self._in_place(os.path.normpath(original), stem):
             return {}
         return self._files(stem, os.path.splitext(source)[1], Link(original))
 
@@ -133,12 +144,22 @@ class TrainingImages(PictureFolder):
     def _is_usable(self, source: str) -> bool:
         return source.lower().endswith(self._usable_suffixes)
 
-    def _leads_to(self, image: str, stem: str) -> bool:
-        """Whether Ultralytics can read the image at this absolute path, and finds the label `stem`.txt for it."""
-        if _UNLISTABLE.search(image):
-            return False
-        label = _LABELS.join(image.rsplit(_IMAGES, 1))
-        return os.path.splitext(label)[0] == self._top + stem and self._is_usable(image)
+    def _in_place(self, image: str, stem: str) -> str | None:
+        """A path to the user's image from which Ultralytics finds the label `stem`.txt. `image` is absolute."""
+        folder, _, name = image.rpartition(os.sep)
+        label_folder, _, label = stem.rpartition(os.sep)
+        path = self._path_to_labels(folder, label_folder)
+        if path and name.rpartition(".")[0] == label and self._is_usable(name) and not _UNLISTABLE.search(name):
+            return path + name
+        return None
+
+    def _find_path_to_labels(self, images: str, labels: str) -> str | None:
+        """The folder `images` as it was named or without its symbolic links, whichever leads to the folder `labels`."""
+        wanted = os.path.realpath(self._top + labels)
+        for folder in (images + os.sep, os.path.join(os.path.realpath(images + os.sep), "")):
+            if os.path.realpath(_LABELS.join(folder.rsplit(_IMAGES, 1))) == wanted and not _UNLISTABLE.search(folder):
+                return folder
+        return None
 
 
 def _apart(stem: str, folder: str) -> str:
