@@ -10,7 +10,6 @@ from pipeline.evaluation.categories import choose_categories, with_model_names
 from pipeline.evaluation.options import EvalOptions, PathLike
 from pipeline.evaluation.predictions import write_results
 from pipeline.evaluation.reading import read_dataset
-from pipeline.evaluation.report import REPORT_NAME, write_report
 from pipeline.evaluation.result import Evaluation
 from pipeline.evaluation.run import Progress, Run, open_model
 from pipeline.ownership import check_replaceable
@@ -18,6 +17,8 @@ from pipeline.spec import sidecar_path
 from pipeline.text import counted
 
 log = logging.getLogger("pipeline")
+
+_REPORT_NAME = "index.html"
 
 
 def evaluate_models(
@@ -47,8 +48,9 @@ def evaluate_models(
         raise PipelineError("there is no model to evaluate. Name at least one.")
     outputs = _as_paths(options.out)
     _check_outputs(outputs, paths, Path(data), options.overwrite)
-    if options.draw:
-        check_replaceable(Path(options.draw, REPORT_NAME), overwrite=options.overwrite)
+    report = Path(options.draw, _REPORT_NAME) if options.draw else None
+    if report:
+        check_replaceable(report, overwrite=options.overwrite)
 
     dataset = read_dataset(Path(data), Path(options.images) if options.images else None, options.split)
     opened = [open_model(path, options) for path in paths]
@@ -72,8 +74,9 @@ def evaluate_models(
             "With tiles, precision and recall are estimates. For exact ones, run again with the %s that you choose"
         )
         log.info(message, option("conf"))
-    if options.draw:
-        report = Path(options.draw, REPORT_NAME)
+    if report:
+        from pipeline.evaluation.report import write_report  # slow to import
+
         check_replaceable(report, overwrite=options.overwrite)
         write_report(report, evaluations)
         log.info("Wrote the report. Open %s in a browser", report)

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
-from faster_coco_eval import mask as coco_masks
 
 from pipeline.evaluation.dataset import Dataset, Label
 from pipeline.evaluation.matching import IOU_THRESHOLDS, Pairs
@@ -148,24 +147,30 @@ class RotatedMetric(Metric):
 class MaskMetric(Metric):
     """The IoU of masks. The box of a label without a mask is treated as a crowd."""
 
+    def __init__(self, dataset: Dataset, predictions: Sequence[Prediction]) -> None:
+        from faster_coco_eval import mask  # slow to import, and no other kind needs it
+
+        super().__init__(dataset, predictions)
+        self._coco_masks = mask
+
     def is_crowd(self, label: Label) -> bool:
         return label.crowd or not label.mask
 
     def detection_areas(self, found: FoundRows) -> np.ndarray:
-        return np.array(coco_masks.area(self._found_masks(found)), float)
+        return np.array(self._coco_masks.area(self._found_masks(found)), float)
 
     def _pairs(self, found: FoundRows, labelled: LabelRows) -> Iterator[Pairs]:
         masks = self._found_masks(found)
         label_masks = [self._run_lengths(*one) for one in zip(labelled.labels, labelled.image, strict=True)]
         crowd = self.crowds(labelled)
-        found_boxes = coco_masks.toBbox(masks)
-        label_boxes = coco_masks.toBbox(label_masks)
+        found_boxes = self._coco_masks.toBbox(masks)
+        label_boxes = self._coco_masks.toBbox(label_masks)
         for detections, labels in touching_pairs(found.image, found_boxes, labelled.image, label_boxes):
             overlaps = np.empty(len(labels))
             for label in np.unique(labels):
                 own = labels == label
                 touching = [masks[detection] for detection in detections[own]]
-                overlaps[own] = np.ravel(coco_masks.iou(touching, [label_masks[label]], [int(crowd[label])]))
+                overlaps[own] = np.ravel(self._coco_masks.iou(touching, [label_masks[label]], [int(crowd[label])]))
             yield Pairs(detections, labels, overlaps)
 
     def _found_masks(self, found: FoundRows) -> list[Any]:
@@ -181,10 +186,10 @@ class MaskMetric(Metric):
         if isinstance(label.mask, dict):
             if isinstance(label.mask["counts"], str):
                 return label.mask
-            return coco_masks.frPyObjects(label.mask, picture.height, picture.width)
+            return self._coco_masks.frPyObjects(label.mask, picture.height, picture.width)
         outlines = label.mask or _corners(np.array([label.box]))
         polygons = [(np.reshape(outline, (-1, 2)) * self._scales[image]).ravel().tolist() for outline in outlines]
-        return coco_masks.merge(coco_masks.frPyObjects(polygons, picture.height, picture.width))
+        return self._coco_masks.merge(self._coco_masks.frPyObjects(polygons, picture.height, picture.width))
 
 
 class KeypointMetric(Metric):

@@ -6,12 +6,10 @@ Detections refer to the upright image. Some labelling tools ignore EXIF rotation
 from dataclasses import replace
 
 import numpy as np
-from PIL import Image
 
 from pipeline import rle
 from pipeline.errors import ImageError
 from pipeline.evaluation.dataset import Sample
-from pipeline.images import pillow
 from pipeline.results import Detections
 
 # The EXIF orientations that swap the axes. Each is undone by a transposition, and then by mirroring x, y or both.
@@ -64,6 +62,10 @@ def _as_stored(upright: np.ndarray, orientation: int) -> np.ndarray:
 
 
 def _exif_orientation(sample: Sample) -> int:
+    from PIL import Image  # slow to import, and seldom needed
+
+    from pipeline.images import pillow
+
     try:
         with Image.open(sample.path) as image:
             return pillow.orientation(image)

@@ -24,8 +24,6 @@ from pipeline.files import write_atomic
 from pipeline.ownership import record_written
 from pipeline.text import counted
 
-REPORT_NAME = "index.html"
-
 # These bound the file's size, whatever the dataset's.
 _WORST_PICTURES = 24  # for each model
 _DIFFERING_PICTURES = 8  # for each model after the first
