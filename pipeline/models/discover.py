@@ -11,7 +11,7 @@ from pipeline import demo
 from pipeline.errors import PipelineError, command, option, quote
 from pipeline.files import sha256
 from pipeline.gpu.device import gpu_count
-from pipeline.models.files import CHECKPOINT_SUFFIXES, ENGINE_SUFFIXES, WEIGHTS, read_sidecar
+from pipeline.models.files import CHECKPOINT_SUFFIXES, ENGINE_SUFFIXES, WEIGHTS, is_checkpoint, read_sidecar
 from pipeline.models.lineage import ModelFile, is_named_after_its_source, staleness
 from pipeline.spec import Origin, sidecar_path
 
@@ -28,7 +28,8 @@ def model_for(
 ) -> Path:
     """The model that a command works on: `given`, or else the newest file in ./weights that it can use.
 
-    A command that runs a model takes a checkpoint there only if none of the user's has been exported.
+    A command that runs a model takes a checkpoint there, or else another tool's ONNX file, only if none of the user's
+    has been exported. It warns if it passes over a newer one.
 
     Args:
         verb: the command. "detect" also serves any other command that runs a model.
@@ -49,7 +50,7 @@ def model_for(
         chosen = _to_build()
     else:
         chosen = _to_run(verb, list(inputs), engines=device != "cpu" and gpu_count() > 0)
-    log.info("Using %s, the newest model in ./%s", chosen, WEIGHTS)
+    log.info("Using %s, as no model was named", chosen)
     return chosen
 
 
@@ -105,7 +106,7 @@ def _to_export() -> Path:
             return source
         bundled = source
 
-    trained = _own_checkpoint(_nearby_folders())
+    trained = _own_checkpoint(_newest_first(_nearby_folders()))
     if trained:
         raise PipelineError(f"no checkpoint of yours is in ./{WEIGHTS}. Name one: {command('export', trained)}")
     if bundled is None:
@@ -118,7 +119,7 @@ def _to_export() -> Path:
 def _exportable(files: Iterable[Path]) -> Iterator[Path]:
     """Checkpoints, and ONNX files from other tools."""
     for file in files:
-        if file.suffix.lower() in CHECKPOINT_SUFFIXES:
+        if is_checkpoint(file):
             yield file
         elif file.suffix.lower() == ".onnx":
             try:
@@ -154,8 +155,10 @@ def _to_run(verb: Verb, inputs: list[str | os.PathLike[str]], engines: bool) -> 
         naming = option("model", quote(other.path))
         raise PipelineError(f"your newest model is not in ./{WEIGHTS}. Name it by adding: {naming}")
     if own:
-        return _fresh_engine_or_itself(own, files, engines)
-    waiting = _own_checkpoint([WEIGHTS])
+        chosen = _fresh_engine_or_itself(own, files, engines)
+        _warn_of_newer_source(own, files)
+        return chosen
+    waiting = next(_own_sources(files), None)
     if waiting:
         return waiting
 
@@ -194,8 +197,8 @@ def _is_built_from(file: Path, graph: Path) -> bool:
 
 
 def _demo_for_want_of_another(bundled: ModelFile | None) -> ModelFile:
-    """The demo model, unless there is none or a checkpoint of the user's is waiting to be exported."""
-    waiting = _own_checkpoint([WEIGHTS])
+    """The demo model, unless there is none or a model of the user's is waiting to be exported."""
+    waiting = next(_own_sources(_newest_first([WEIGHTS])), None)
     if waiting:
         raise PipelineError(f"{waiting} has not been exported. First run: {command('export', waiting)}")
     if bundled is None:
@@ -247,10 +250,30 @@ def _models(files: Iterable[Path], engines: bool) -> Iterator[ModelFile]:
                 yield model
 
 
-def _own_checkpoint(folders: Iterable[Path]) -> Path | None:
-    """The user's newest checkpoint. Of a training run's, that is its best and not its last."""
-    for file in _newest_first(folders):
-        if file.suffix.lower() in CHECKPOINT_SUFFIXES and not _is_demo_checkpoint(file):
+def _warn_of_newer_source(model: ModelFile, files: list[Path]) -> None:
+    """Warn if a network has come after `model` that is passed over because it has not been exported."""
+    network = _network(model)
+    if network is None:
+        return
+    for source in _own_sources([file for file in files if _modified(file) > _modified(model.path)]):
+        if sha256(source) != network:
+            message = "warning: %s is newer than your last export. To use it instead, add: %s"
+            log.warning(message, source, option("model", quote(source)))
+            return
+
+
+def _own_sources(files: list[Path]) -> Iterator[Path]:
+    """The user's first checkpoint among the files, and then the ONNX files from other tools."""
+    checkpoint = _own_checkpoint(files)
+    if checkpoint:
+        yield checkpoint
+    yield from (file for file in _exportable(files) if not is_checkpoint(file))
+
+
+def _own_checkpoint(files: list[Path]) -> Path | None:
+    """The user's first checkpoint among the files. Of a training run's, that is its best and not its last."""
+    for file in files:
+        if is_checkpoint(file) and not _is_demo_checkpoint(file):
             best = file.with_name("best.pt")
             return best if file.name == "last.pt" and best.is_file() else file
     return None

@@ -1,7 +1,8 @@
 """What a model file was made from, and whether that has changed since.
 
 An ONNX file names its checkpoint and an engine its ONNX file, each with a hash. A model is stale if a file of that name
-lies beside it and has another hash. A source that is absent says nothing: models are deployed without theirs.
+lies beside it and has another hash. A source that is absent says nothing: models are deployed without theirs. Nor does
+a file that only took over its source's name, as after `export theirs/best.onnx -o weights/best.onnx`.
 """
 
 from dataclasses import dataclass
@@ -92,7 +93,19 @@ def _base_name(path: Path) -> str:
 
 def _has_changed(model: ModelFile, origin: Origin) -> bool:
     source = model.beside(origin)
-    return source != model.path and source.is_file() and sha256(source) != origin.sha256
+    if source == model.path or not source.is_file():
+        return False
+    return sha256(source) != origin.sha256 and not _is_made_from(source, origin)
+
+
+def _is_made_from(file: Path, origin: Origin) -> bool:
+    if file.suffix.lower() != ".onnx":
+        return False
+    try:
+        spec = ModelFile.read(file).spec
+    except PipelineError:
+        return False
+    return spec is not None and origin in (spec.origin, spec.quantized_from)
 
 
 def _renewal_of(graph: Path) -> list[str]:

@@ -46,10 +46,16 @@ class Project:
         onnxfile.save(model, replace(spec, origin=Origin(checkpoint.name, sha256(checkpoint)), **fields), path)
         return self.touch(path)
 
-    def calibrate(self, checkpoint, graph):
-        return self.export(
-            checkpoint, graph.with_suffix(".int8.onnx"), quantized_from=Origin(graph.name, sha256(graph))
-        )
+    def foreign(self, name):
+        """An ONNX file from another tool, which differs from all earlier ones."""
+        model, _ = onnxfile.load(self._graph)
+        del model.metadata_props[:]
+        model.doc_string = str(next(self._clock))
+        return self.train(name, model.SerializeToString())
+
+    def calibrate(self, checkpoint, graph, name=None):
+        name = name or graph.with_suffix(".int8.onnx")
+        return self.export(checkpoint, name, quantized_from=Origin(graph.name, sha256(graph)))
 
     def build(self, graph, name=None, **fields):
         return self.touch(fake_engine(Path(name or graph.with_suffix(".engine")), graph, **fields))
@@ -151,6 +157,28 @@ def test_a_checkpoint_that_was_not_exported_is_not_passed_over_for_the_demo(proj
     assert model_for("detect", None, inputs=PHOTOS) == Path("weights/own.pt")
 
 
+def test_nor_is_another_tool_s_onnx_file(project):
+    theirs = project.foreign("weights/own.onnx")
+    assert refusal("build").endswith("export weights/own.onnx")
+    assert model_for("detect", None, inputs=PHOTOS) == theirs
+    checkpoint = project.train("weights/own.pt")
+    project.touch(theirs)
+    assert model_for("detect", None, inputs=PHOTOS) == checkpoint
+
+
+@pytest.mark.parametrize("name", ["weights/new.pt", "weights/new.onnx"])
+def test_a_newer_model_that_was_not_exported_is_pointed_out(project, caplog, name):
+    checkpoint, _, engine = project.all_three("weights/best.pt")
+    project.touch(checkpoint)  # as after a copy of the folder
+    project.train("weights/last.pt")
+    project.touch("weights/demo.pt")
+    assert model_for("detect", None, inputs=PHOTOS) == engine
+    assert "warning" not in caplog.text
+    (project.train if name.endswith(".pt") else project.foreign)(name)
+    assert model_for("detect", None, inputs=PHOTOS) == engine
+    assert f"{name} is newer than your last export. To use it instead, add: model='{name}'" in caplog.text
+
+
 def test_the_demo_needs_no_export_for_the_samples(project):
     for made in ("demo.onnx", "demo.engine"):
         Path("weights", made).unlink()
@@ -198,6 +226,21 @@ def test_an_old_model_can_be_kept_on_purpose(project, place):
     assert "another name, along with best.engine.json" in refusal("detect", engine)
     sidecar_path(engine).rename(sidecar_path(Path(place)))
     assert model_for("detect", engine.rename(place)) == Path(place)
+
+
+def test_a_file_that_took_over_its_source_s_name_outdates_nothing(project):
+    theirs = project.foreign("theirs/best.onnx")
+    graph = project.export(theirs, "weights/best.onnx")
+    Path("int8").mkdir()
+    calibrated = project.calibrate(theirs, graph, "int8/best.onnx")
+    engine = project.build(graph)
+    assert model_for("detect", None, inputs=PHOTOS) == engine
+    for model in (graph, engine, project.calibrate(theirs, graph), project.export(theirs, "weights/best.e2e.onnx")):
+        assert model_for("detect", model) == model
+    assert model_for("detect", calibrated) == calibrated
+
+    project.export(project.foreign(theirs), graph)
+    assert "out of date" in refusal("detect", engine)
 
 
 def test_a_renamed_model_is_stale_all_the_same_unless_it_is_named(project):
