@@ -20,6 +20,7 @@ from pipeline.errors import PipelineError, naming, option
 from pipeline.files import identity, is_regular, lock, sha256, write_atomic
 
 MANIFEST = ".pipeline-outputs"
+LINK = "link"  # in place of a hash. A link holds no data, so it stays ours for as long as it is a link
 
 log = logging.getLogger("pipeline")
 _HEADER = b'{"format":2}'
@@ -40,6 +41,15 @@ class Entry(NamedTuple):
         try:
             size = os.path.getsize(path)  # noqa: PTH202
             return self.sha256 is not None and size == self.size and sha256(path) == self.sha256
+        except OSError:
+            return False
+
+    def may_match(self, path: str) -> bool:
+        """As `matches`, but by the size alone, and true for a link and where there is no hash."""
+        if self.sha256 in (None, LINK):
+            return True
+        try:
+            return os.path.getsize(path) == self.size  # noqa: PTH202
         except OSError:
             return False
 
@@ -131,11 +141,6 @@ def forget_written(path: Path) -> None:
     if path.name in read_manifest(path.parent):
         with suppress(PermissionError), ManifestWriter(path.parent) as manifest:  # a stale hash only protects the file
             manifest.forget([path.name])
-
-
-def written(folder: str | Path) -> set[str]:
-    """What earlier jobs wrote below a folder, as relative paths."""
-    return set(read_manifest(folder))
 
 
 def read_manifest(folder: str | Path) -> dict[str, Entry]:

@@ -105,7 +105,7 @@ class _Search:
         self._passed_over = passed_over
         self._takes_videos = videos
         self._takes_drawings = drawings
-        self._drawings: set[str] = set()  # those that the manifests met so far list
+        self._drawings: dict[str, ownership.Entry] = {}  # by path: those that the manifests met so far list
         self._top: Path | None = None  # where the search through all sub-folders began
         self._entered: set[tuple[int, int, int]] = set()
 
@@ -172,7 +172,8 @@ class _Search:
         with os.scandir(folder) as scan:
             entries = sorted(scan, key=attrgetter("name"))
         if not self._takes_drawings and ownership.MANIFEST in map(attrgetter("name"), entries):
-            self._drawings.update(os.path.join(glob.folder, name) for name in ownership.written(folder))
+            for name, listed in ownership.read_manifest(folder).items():
+                self._drawings[os.path.join(glob.folder, name)] = listed
         return entries
 
     def _takes(self, path: str) -> bool:
@@ -183,7 +184,7 @@ class _Search:
         if not is_media:
             self._passed_over[_OTHER] += 1
             return False
-        if path in self._drawings:
+        if path in self._drawings and self._drawings[path].may_match(path):
             self._passed_over[_DRAWING] += 1
             return False
         return True

@@ -7,7 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pipeline.errors import PipelineError
-from pipeline.ownership import MANIFEST, Entry, ManifestWriter, check_replaceable, record_written, written
+from pipeline.ownership import MANIFEST, Entry, ManifestWriter, check_replaceable, read_manifest, record_written
+
+
+def written(folder):
+    return set(read_manifest(folder))
 
 
 def ours(path, text="ours"):

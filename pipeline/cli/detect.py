@@ -43,7 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     output = parser.add_argument_group("output")
     add = output.add_argument
-    add("--out", "-o", type=Path, metavar="FILE", help="where results go (default: stdout); a folder for yolo")
+    add("--out", "-o", metavar="FILE", help="where results go (default: stdout); a folder for yolo")
     add("--format", choices=FORMAT_NAMES, help="default: jsonl, or csv for --out X.csv")
     add("--draw", type=Path, metavar="DIR", help="write the inputs here with their detections drawn on")
     add("--crops", type=Path, metavar="DIR", help="save each object here as a JPEG, in a folder for its class")
@@ -58,7 +58,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_region = partial(add, type=_coordinates, action="append", default=[])
     add_region("--line", metavar="X1,Y1,X2,Y2", help="count the objects that cross this line; may be repeated")
     add_region("--zone", metavar="X1,Y1,X2,Y2,X3,Y3,...", help="count the objects in this polygon; may be repeated")
-    add("--counts", type=Path, metavar="FILE", help="write the totals of lines and zones here, as JSON")
+    add("--counts", metavar="FILE", help="write the totals of lines and zones here, as JSON")
     add("--fps", type=float, metavar="RATE", help="the frame rate of a folder of images (default: 30)")
 
     inputs = parser.add_argument_group("input")
@@ -107,10 +107,13 @@ def _options(args: argparse.Namespace) -> JobOptions:
     if args.model:
         models.insert(0, args.model)
     if len({model.resolve() for model in models}) > 1:
-        raise PipelineError(f"a job takes one model, and these are named: {', '.join(map(str, models))}. Keep one.")
+        from pipeline.video import public_name
+
+        names = ", ".join(public_name(str(model)) for model in models)
+        raise PipelineError(f"a job takes one model, and these are named: {names}. Keep one.")
     given["model"] = models[0] if models else None
     given["sources"] = [source for source in args.sources if source not in named_models]
-    if args.out == Path("-"):
+    if args.out == "-":
         given["out"] = None
     return JobOptions(**given)
 

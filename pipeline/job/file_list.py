@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pipeline import sources
 from pipeline.errors import PipelineError, option
+from pipeline.outputs.folders import source_of
 from pipeline.results import Failure
 from pipeline.video import holds_url
 
@@ -48,7 +49,7 @@ class FileList:
                 path = _unquoted(line.removesuffix("\n"))
                 if path:
                     entry = self._entry(path)
-                    self.latest = entry.source if isinstance(entry, Failure) else entry
+                    self.latest = entry.source if isinstance(entry, Failure) else source_of(entry)
                     yield entry
 
     def _entry(self, path: str) -> str | Failure:

@@ -1,6 +1,7 @@
 """What a detection job is asked to do."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,9 @@ from pipeline.errors import PipelineError, option
 
 FormatName = Literal["jsonl", "csv", "coco", "coco-dataset", "yolo", "mot"]
 FORMAT_NAMES = get_args(FormatName)
+
+_PLACES = ("out", "draw", "files_from", "crops", "counts")
+_URL_START = re.compile(r"\s*([a-z][a-z0-9+]+:)/", re.IGNORECASE)  # `pathlib` leaves one slash, and C: is a drive
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,8 @@ class JobOptions:
         if isinstance(sources, str | os.PathLike):
             sources = [sources]
         object.__setattr__(self, "sources", tuple(map(os.fspath, sources)))
-        for name in ("model", "out", "draw", "files_from", "crops", "counts"):
+        self._check_places()
+        for name in ("model", *_PLACES):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, Path(getattr(self, name)))
         if not (self.sources or self.files_from):
@@ -89,6 +94,17 @@ class JobOptions:
         if self.labels_only and self.format not in ("yolo", "coco-dataset"):
             datasets = f"{option('format', 'yolo')} and {option('format', 'coco-dataset')}"
             raise PipelineError(f"{option('labels_only', True)} is for {datasets}. Leave it out.")
+
+    def _check_places(self) -> None:
+        """Refuse what `Path` would silently turn into something else: a URL, or a folder's name for a file."""
+        for name in _PLACES:
+            text = os.fspath(getattr(self, name) or "")
+            url = _URL_START.match(text)
+            if url and not Path(url[1]).is_dir():
+                raise PipelineError(f"{option(name)} takes a path on this machine, not a URL. Name one.")
+            takes_file = name == "counts" or (name == "out" and self.format != "yolo")
+            if takes_file and text.endswith(("/", os.sep)) and not Path(text).is_dir():
+                raise PipelineError(f"{option(name)} takes a file, and {text} is a folder's name. Add the file's.")
 
     @property
     def has_regions(self) -> bool:

@@ -35,7 +35,7 @@ class InputNames:
         streams = {}
         files = {}
         for path in self.paths:
-            if is_live(path):
+            if is_live(path) or holds_url(path):
                 name = source_of(path)
                 streams[name] = re.sub(r"[^\w-]+", "_", name).strip("_")
             else:

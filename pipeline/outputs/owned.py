@@ -20,14 +20,12 @@ from typing import NamedTuple
 from pipeline.errors import PipelineError, option
 from pipeline.files import identity, sha256
 from pipeline.outputs.folders import InputNames, path_from, source_of
-from pipeline.ownership import Entry, ManifestWriter, read_manifest, refusal
+from pipeline.ownership import LINK, Entry, ManifestWriter, read_manifest, refusal
 from pipeline.results import Detections, Result
 from pipeline.text import printable
 from pipeline.video import is_live, is_video
 
 log = logging.getLogger("pipeline")
-
-LINK = "link"  # in a manifest, in place of a hash. A link holds no data, so it stays ours for as long as it is a link
 
 
 class Link(NamedTuple):

@@ -86,8 +86,8 @@ def json_line(value: object) -> bytes:
     """Compact JSON in UTF-8, with a newline."""
     try:
         return orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE)
-    except TypeError:  # a file name that is not UTF-8; Python's `json` reads the escapes back to the same name
-        return json.dumps(value, separators=(",", ":")).encode() + b"\n"
+    except TypeError:  # one of NumPy's numbers, or a file name that is not UTF-8, whose escapes `json` reads back
+        return json.dumps(value, separators=(",", ":"), default=np.generic.item).encode() + b"\n"
 
 
 def coco_entries(found: Detections, image_id: int | str, categories: Sequence[int] = ()) -> list[dict[str, Any]]:

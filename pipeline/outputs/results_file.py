@@ -184,8 +184,8 @@ class ResultsFile(ResultsStream):
     def recover(self, inputs: Sequence[str | Failure], sources: Sequence[str], overwrite: bool) -> resume.Progress:
         """Find where the earlier run stopped, and go on from there at `begin`. See `resume.recover`."""
         entry = ownership.read_manifest(self._path.parent).get(self._path.name)
-        is_whole = entry and entry.sha256 and self._path.exists() and self._path.stat().st_size >= entry.size
-        if entry and is_whole and not overwrite and not entry.matches(self._path):
+        has_content = self._path.exists() and self._path.stat().st_size > 0
+        if entry and entry.sha256 and has_content and not overwrite and not entry.matches(self._path):
             raise ownership.refusal(self._path, entry)
         self._progress = resume.recover(
             self._path,
@@ -206,6 +206,7 @@ class ResultsFile(ResultsStream):
         self._journal_path.touch()  # so that a read-only folder is found while the results are still whole
         if self._stream is None:
             self._open_and_lock()
+        ownership.forget_written(self._path)
         kept = self._progress.kept
         header = self._progress.header
         if header is None:
@@ -217,7 +218,6 @@ class ResultsFile(ResultsStream):
             journal_size = kept[-1].steps[-1].journal_end if kept else header.size
         assert self._stream is not None
         journal_file = self._files.enter_context(self._journal_path.open("ab"))
-        ownership.forget_written(self._path)
         self._stream.truncate(self._size)
         journal_file.truncate(journal_size)
         if header is None:

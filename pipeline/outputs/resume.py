@@ -12,6 +12,7 @@ from typing import Any
 
 from pipeline import ownership
 from pipeline.errors import option
+from pipeline.outputs.folders import source_of
 from pipeline.outputs.journal import Header, Step, cannot_resume, journal_path, read_header, read_steps
 from pipeline.outputs.records import json_line
 from pipeline.results import Failure
@@ -217,7 +218,7 @@ def _not_done(inputs: Sequence[str | Failure], attempts: list[Attempt]) -> list[
     done = Counter(attempt.source for attempt in attempts)
     remaining = []
     for entry in inputs:
-        source = entry if isinstance(entry, str) else str(entry.source)
+        source = source_of(entry) if isinstance(entry, str) else str(entry.source)
         if done[source]:
             done[source] -= 1
         else:

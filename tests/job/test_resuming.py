@@ -73,6 +73,25 @@ def test_a_bad_file_is_retried_only_once_it_has_changed(detect):
     assert [Path(record["source"]).stem for record in records("out")] == ["scene00", "scene01", "scene02", "a"]
 
 
+@pytest.mark.parametrize("name", ["jsonl", "csv"])
+def test_finished_results_from_which_an_object_has_been_deleted_are_not_resumed(detect, name):
+    detect("in", out="out", format=name)
+    Path("out").write_bytes(b"".join(Path("out").read_bytes().splitlines(keepends=True)[:-1]))
+    with refused("has been changed"):
+        detect("in", out="out", format=name, resume=True)
+    assert detect("in", out="out", format=name, resume=True, overwrite=True).images == 1
+
+
+def test_a_new_input_does_not_get_the_coco_id_of_one_that_has_been_moved_away(detect):
+    detect("in", out="out", format="coco")
+    Path("in/scene00.jpg").rename("archived.jpg")
+    Path("in/day2").mkdir()
+    shutil.copy(SCENES[4], "in/day2/scene00.jpg")
+    detect("in", out="out", format="coco", resume=True)
+    ids = {entry["file_name"]: entry["image_id"] for entry in json.loads(Path("out").read_bytes())}
+    assert (ids["in/scene00.jpg"], ids["in/day2/scene00.jpg"]) == ("scene00", "day2/scene00.jpg")
+
+
 def to_format_1(results, model, name):
     """Give a job's hidden files the form in which the first release wrote them."""
     job = {

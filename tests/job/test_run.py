@@ -5,13 +5,14 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
 from pipeline import PipelineError
 from pipeline.job import JobObserver
 from pipeline.sources import find
-from tests.job.support import files, records
+from tests.job.support import FORMATS, files, records
 from tests.support import DEMO, SCENES
 
 
@@ -42,6 +43,10 @@ def test_results_can_go_to_a_stream_or_nowhere(detect):
     [
         ({"format": "xml"}, "format must be one of"),
         ({"stride": 0}, "at least 1"),
+        ({"out": "new/"}, "out takes a file"),
+        ({"out": "s3://bucket/results.jsonl"}, "^out takes a path on this machine"),
+        ({"draw": Path("gs://bucket/drawn")}, "^draw takes a path on this machine"),
+        ({"files_from": "https://user:secret@127.0.0.1/list.txt"}, r"^files_from takes a path[^@]*$"),
         ({"resume": True}, "resume=True needs out"),
         ({"out": "out", "stream": io.BytesIO()}, "not to both"),
     ],
@@ -57,6 +62,28 @@ def test_drawings_are_input_only_when_there_is_nothing_else(detect):
     assert find(["in"]).inputs == inputs
     assert find(["in/**/scene00.jpg"]).inputs == find(["in/scene00.jpg", "in/drawn"]).inputs == ["in/scene00.jpg"]
     assert len(find(["in/drawn"]).inputs) == 3
+
+
+def test_photos_that_have_taken_the_place_of_drawings_are_input(detect):
+    detect("in", draw="drawn")
+    for scene in (SCENES[0], SCENES[4]):
+        shutil.copy(scene, "drawn")
+    assert find(["drawn"]).inputs == ["drawn/scene00.jpg", "drawn/scene04.jpg"]
+
+
+def test_options_may_be_numpys_numbers(detect):
+    options = {"out": "out", "max_det": np.int64(1), "iou": np.float32(0.5)}
+    assert detect("in", **options).objects == 3
+    assert detect("in", resume=True, **options).images == 0
+
+
+@FORMATS
+def test_a_misspelt_url_gets_one_error_record_and_its_password_is_written_nowhere(detect, name):
+    options = {"format": name, "out": "out", "draw": "drawn", "crops": "crops"}
+    for resume in (False, False, True):
+        assert detect("in", "rtsp:/admin:hunter2@127.0.0.1/live", resume=resume, **options).failed == 1
+    assert sorted(files("drawn")) == [scene.name for scene in SCENES[:3]]
+    assert not any(b"hunter2" in path.read_bytes() for path in Path().rglob("*") if path.is_file())
 
 
 @pytest.mark.parametrize("name", ["moving.gif", "pages.tif"])

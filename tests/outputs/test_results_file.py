@@ -10,6 +10,7 @@ import pytest
 from pipeline import Failure, PipelineError
 from pipeline.outputs.journal import journal_path
 from pipeline.outputs.results_file import ResultsFile
+from pipeline.outputs.resume import Progress
 from pipeline.ownership import MANIFEST
 from tests.outputs.made_up import found, make_format
 
@@ -44,13 +45,12 @@ def inputs(tmp_path, monkeypatch):
 
 def write(name, job=JOB, resume=False, out=OUT):
     """Returns how many inputs there were to do."""
-    output_format = make_format(name, out)
+    sources = [results[0].source for results in job]
+    output_format = make_format(name, out, paths=sources)
     with ResultsFile(output_format, {"format": name}, live=False) as file:
-        remaining = job
-        if resume:
-            progress = file.recover([results[0].source for results in job], [], overwrite=False)
-            output_format.prepare(progress)
-            remaining = not_done(job, progress.remaining)
+        progress = file.recover(sources, [], overwrite=False) if resume else Progress(sources)
+        output_format.prepare(progress)
+        remaining = not_done(job, progress.remaining)
         file.begin()
         for results in remaining:
             for result in results:

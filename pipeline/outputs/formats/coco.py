@@ -3,10 +3,11 @@
 from typing import Any
 
 from pipeline.classes import coco_category_ids
-from pipeline.outputs.folders import image_ids
+from pipeline.outputs.folders import InputNames, image_ids
 from pipeline.outputs.formats.base import FormatContext
 from pipeline.outputs.formats.errors_beside import ErrorsBeside
 from pipeline.outputs.records import coco_entries, json_line
+from pipeline.outputs.resume import Progress
 from pipeline.results import Detections
 
 
@@ -19,7 +20,16 @@ class Coco(ErrorsBeside):
     def __init__(self, context: FormatContext) -> None:
         super().__init__(context)
         self._categories = coco_category_ids(context.class_names)
-        self._image_ids = image_ids(context.inputs.relative)
+        self._image_ids: dict[str, int | str] = {}
+
+    def prepare(self, progress: Progress) -> None:
+        super().prepare(progress)
+        inputs = self._context.inputs
+        done = {attempt.source for attempt in progress.kept if attempt.has_results}
+        gone = done.difference(inputs.paths)  # their ids stay taken
+        if gone:
+            inputs = InputNames(inputs.sources, [*inputs.paths, *gone])
+        self._image_ids = image_ids(inputs.relative)
 
     def encode_objects(self, found: Detections) -> bytes:
         source = str(found.source)
