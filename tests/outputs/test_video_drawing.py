@@ -116,6 +116,14 @@ def test_the_file_appears_whole_or_not_at_all(clips, tmp_path):
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"earlier"]
 
 
+@pytest.mark.parametrize("before", [7, 8, 9, 27, 28])
+def test_a_pause_among_b_frames_does_not_lengthen_the_drawing(tmp_path, before):
+    times = [number / 25 + 60 * (number >= before) for number in range(30)]
+    facts, shown_at, _ = draw(write(tmp_path / "a.mp4", rate=25, times=times), tmp_path / "out.mp4")
+    assert shown_at == pytest.approx(times)
+    assert facts["seconds"] == pytest.approx(61.2)
+
+
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize(("name", "gap"), [("a.mkv", 7200), ("a.ts", 7200), ("a.mp4", 7200), ("a.mkv", 3 * 86400)])
 def test_a_long_gap_between_frames_is_kept(tmp_path, name, gap, stride):

@@ -1,7 +1,9 @@
 """An H.264 MP4 of a video's frames with their detections drawn on."""
 
+import math
 import uuid
 from contextlib import suppress
+from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
@@ -34,6 +36,15 @@ class _Original(NamedTuple):
     longest_gap: float = 0.0  # seconds; no frame is shown for longer
 
 
+@dataclass
+class _Run:
+    """The frames of one run of a video's clock, which starts again in joined files. All in ticks."""
+
+    first: int  # when the earliest is shown
+    last: int
+    last_duration: int = 0
+
+
 def _survey(source: str) -> _Original:
     """Read a video file's timestamps."""
     if kind_of(source) is not Kind.FILE:
@@ -41,18 +52,25 @@ def _survey(source: str) -> _Original:
     with suppress(ImageError), Video(source) as video:
         frame_count = 0
         longest_gap = 0
-        spans: list[range] = []  # in ticks, one for each run of the clock, which restarts in joined files
+        runs: list[_Run] = []
         for packet in video.packets():
             if packet.pts is None or packet.is_discard:
                 continue
             frame_count += 1
-            end = packet.pts + (packet.duration or 0)
-            if not spans or (packet.is_keyframe and end < spans[-1].stop):
-                spans.append(range(packet.pts, packet.pts))
-            longest_gap = max(longest_gap, end - spans[-1].stop)
-            spans[-1] = range(min(spans[-1].start, packet.pts), max(spans[-1].stop, end))
+            if not runs or (packet.is_keyframe and packet.pts < runs[-1].last):
+                runs.append(_Run(packet.pts, packet.pts))
+            run = runs[-1]
+            run.first = min(run.first, packet.pts)
+            if packet.pts >= run.last:
+                longest_gap = max(longest_gap, packet.pts - run.last, packet.duration or 0)
+                run.last = packet.pts
+                run.last_duration = packet.duration or 0
         tick = video.timeline.tick
-        seconds = 0.0 if video.fault else tick * sum(span.stop - span.start for span in spans)
+        # Among B-frames, an MP4 gives the time until the next frame is decoded, which may be another frame's duration.
+        longest_ending = video.timeline.interval if video.timeline.reordered else math.inf
+        seconds = sum(tick * (run.last - run.first) + min(tick * run.last_duration, longest_ending) for run in runs)
+        if video.fault:
+            seconds = 0.0
         return _Original(Fraction(video.stream.guessed_rate or 25), frame_count, seconds, tick * longest_gap)
     return _Original()
 
