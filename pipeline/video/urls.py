@@ -19,6 +19,9 @@ KEY_BYTES = 32
 # `pathlib` takes one slash from a URL. That form counts only with a stream's scheme, so that "C:/" stays a path.
 _ONE_SLASH = "|".join(scheme.removesuffix("/") for scheme in SCHEMES)
 _SCHEME = re.compile(rf"(?<![a-z])([a-z][a-z0-9+.-]*://|{_ONE_SLASH})", re.I)
+# "user:password@" after a scheme whose "://" is mistyped, or after none. A glob is none.
+_ANY_STREAM = "|".join(scheme.removesuffix("://") for scheme in SCHEMES)
+_STRAY_LOGIN = re.compile(rf"(({_ANY_STREAM})[:;/\\]+)?[^:/\\]+:[^/\\]+@(?=[^*]+\Z)", re.I)
 _PARTS = re.compile(r"(?P<host>[^/?#]*)(?P<path>[^?#]*)(?P<query>\?[^#]*)?(?P<fragment>#.*)?", re.DOTALL)
 _HOST = re.compile(r"(?P<name>\[[^\]@/]+\]|[\w.%-]*)(?P<port>:\d{1,5})?(?=[/?#]|\Z)")
 _MACHINE_ADDRESS = re.compile(r"\d+(\.\d+){3}|\[.*\]|localhost")
@@ -49,8 +52,10 @@ def is_live(source: str) -> bool:
 
 
 def holds_url(source: str) -> bool:
-    """Whether this is a URL, also a misspelt one: after a space or other words, or with one slash. A file is none."""
-    return ":/" in source and _SCHEME.search(source) is not None and not os.path.lexists(source)
+    """Whether this is a URL, also a misspelt one: after other words, or without a proper "://". A file is none."""
+    if ":" not in source:
+        return False
+    return bool(_SCHEME.search(source) or _STRAY_LOGIN.match(source)) and not os.path.lexists(source)
 
 
 def public_name(source: str) -> str:
@@ -60,9 +65,14 @@ def public_name(source: str) -> str:
     then ends in "#" and a tag, so that different URLs never share a name. A login does not rename a camera: it adds a
     tag only if this process has met the same address with another login.
     """
-    found = _SCHEME.search(source) if ":/" in source else None
-    if found is None:
+    if ":" not in source:
         return source
+    found = _SCHEME.search(source)
+    if found is None:
+        stray = _STRAY_LOGIN.match(source)
+        if stray is None or os.path.lexists(source):
+            return source
+        return f"{HIDDEN}@{_hide_secrets(SCHEMES[0], source[stray.end() :])}"
     if found.start() or not found[0].endswith("//"):
         if os.path.lexists(source):
             return source

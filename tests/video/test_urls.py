@@ -27,6 +27,9 @@ def new_user(tmp_path, monkeypatch):
         "mail@home/what?.mp4",
         "/dev/video0",
         "C:/mail@home/what?.mp4",
+        "C:\\mail@home\\a.mp4",
+        "day/12:00@door.mp4",
+        "12:00@door*.mp4",
         "http://host/clip@2x.ts",
         "http://nvr:8080/clip@2x.ts",
         "http://127.0.0.1:8080/@user/a@b/clip",
@@ -135,6 +138,13 @@ def test_a_misspelt_url_keeps_its_secret(source, exported, tmp_path):
     summary = run_job(JobOptions([source, SCENES[0]], model=model, out=job / "results.jsonl"))
     assert summary.failed == 1
     assert not [file for file in job.iterdir() if b"secret" in file.read_bytes()]
+
+
+@pytest.mark.parametrize("scheme", ["", "rtsp//", "rtsp:", "rtsp;//", "rtsp:\\\\", "RTSP:\\"])
+def test_a_login_without_a_proper_scheme_is_hidden(scheme):
+    source = f"{scheme}me:se@cret@127.0.0.1:1/live?token=secret"
+    assert urls.holds_url(source)
+    assert public_name(source) == "***@127.0.0.1:1/live?token=***"
 
 
 @pytest.mark.parametrize("kind", [str, Path])
