@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,7 @@ from pipeline.results import Detections, Failure, Result
 VISIBLE = 0.5  # the confidence from which a keypoint counts as seen
 
 # Steps per unit in what is written. NumPy multiplies by an array faster than by a number, which it has to convert.
-_STEPS_PER_PIXEL = 100.0
-PIXEL_STEPS = np.array(_STEPS_PER_PIXEL)
+PIXEL_STEPS = np.array(100.0)
 SCORE_STEPS = np.array(100_000.0)
 KEYPOINT_STEPS = np.array([PIXEL_STEPS, PIXEL_STEPS, SCORE_STEPS])
 
@@ -57,15 +57,23 @@ def objects(found: Detections) -> list[dict[str, Any]]:
         {"box": box, "score": score, "class_id": class_id, "name": names[class_id]}
         for box, score, class_id in zip(boxes, scores, class_ids, strict=True)
     ]
-    if found.track_id is not None:
-        _add_field(entries, "track_id", found.track_id.tolist())
-    if found.keypoints is not None:
-        _add_field(entries, "keypoints", rounded(found.keypoints, KEYPOINT_STEPS).tolist())
-    if found.corners is not None:
-        _add_field(entries, "corners", rounded(found.corners, PIXEL_STEPS).tolist())
-    if found.rle is not None:
-        _add_field(entries, "mask", [{"size": [found.height, found.width], "counts": text} for text in found.rle])
+    for key, values in extras(found).items():
+        _add_field(entries, key, values)
     return entries
+
+
+def extras(found: Detections) -> dict[str, list]:
+    """What the objects have beyond a box, a score and a class: a value for each of them, by its name in a record."""
+    fields: dict[str, list] = {}
+    if found.track_id is not None:
+        fields["track_id"] = found.track_id.tolist()
+    if found.keypoints is not None:
+        fields["keypoints"] = rounded(found.keypoints, KEYPOINT_STEPS).tolist()
+    if found.corners is not None:
+        fields["corners"] = rounded(found.corners, PIXEL_STEPS).tolist()
+    if found.rle is not None:
+        fields["mask"] = [{"size": [found.height, found.width], "counts": text} for text in found.rle]
+    return fields
 
 
 def _add_field(entries: list[dict[str, Any]], key: str, values: list) -> None:
@@ -95,26 +103,23 @@ def coco_entries(found: Detections, image_id: int | str, categories: Sequence[in
 
     `categories` holds the category id of each class. Without it, a category's id is the class's.
     """
-    entries = []
-    for one in objects(found):
-        left, top, right, bottom = one["box"]
-        width = round((right - left) * _STEPS_PER_PIXEL) / _STEPS_PER_PIXEL
-        height = round((bottom - top) * _STEPS_PER_PIXEL) / _STEPS_PER_PIXEL
-        entry = {
-            "image_id": image_id,
-            "category_id": categories[one["class_id"]] if categories else one["class_id"],
-            "bbox": [left, top, width, height],
-            "score": one["score"],
-        }
-        if "track_id" in one:
-            entry["track_id"] = one["track_id"]
-        if "mask" in one:
-            entry["segmentation"] = one["mask"]
-        if "keypoints" in one:
-            entry["keypoints"] = [value for point in one["keypoints"] for value in point]
-        if "corners" in one:
-            entry["corners"] = one["corners"]
-        entries.append(entry)
+    category_ids = found.class_id.tolist()
+    if not category_ids:
+        return []
+    if categories:
+        category_ids = [categories[class_id] for class_id in category_ids]
+    steps = np.rint(found.xyxy.astype(np.float64) * PIXEL_STEPS)
+    steps[:, 2:] -= steps[:, :2]
+    boxes = (steps / PIXEL_STEPS).tolist()
+    scores = rounded(found.confidence, SCORE_STEPS).tolist()
+    entries = [
+        {"image_id": image_id, "category_id": category_id, "bbox": box, "score": score}
+        for category_id, box, score in zip(category_ids, boxes, scores, strict=True)
+    ]
+    for key, values in extras(found).items():
+        if key == "keypoints":
+            values = [list(chain.from_iterable(points)) for points in values]
+        _add_field(entries, "segmentation" if key == "mask" else key, values)
     return entries
 
 

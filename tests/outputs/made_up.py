@@ -18,5 +18,5 @@ def found(source="a.jpg", count=1, **more):
     return Detections(boxes, np.float32([0.9] * count), np.ones(count, np.int32), NAMES, 200, 100, source, **more)
 
 
-def make_format(name, out=None, task="detect", paths=()):
-    return FORMATS[name](FormatContext(NAMES, task, InputNames([], paths), out))
+def make_format(name, out=None, task="detect", paths=(), names=NAMES):
+    return FORMATS[name](FormatContext(names, task, InputNames([], paths), out))

@@ -20,8 +20,8 @@ from pipeline.outputs.formats.yolo import label_lines
 from tests.outputs.made_up import MASK, RLE, found, make_format
 
 
-def rows(results, task="detect"):
-    table_format = make_format("csv", task=task)
+def rows(results, **context):
+    table_format = make_format("csv", **context)
     text = b"".join([table_format.head, *map(table_format.encode, results)]).decode()
     table = list(csv.DictReader(io.StringIO(text, newline="")))
     assert all(None not in row and None not in row.values() for row in table)
@@ -61,14 +61,14 @@ def test_coco_entries():
 
 @pytest.mark.parametrize("text", ["=1+1", "+a", "-a", "@a", "\t=a", " =a", "007", "1e5", "1/2", "MARCH1", "TRUE", "'a"])
 def test_csv_keeps_text_from_being_interpreted(text):
-    first, second = rows([replace(found(text), names=(text, text)), Failure("a", text)])
+    first, second = rows([found(text), Failure("a", text)], names=(text, text))
     assert first["source"] == first["name"] == second["error"] == "'" + text
 
 
 @pytest.mark.parametrize("task", ["detect", "segment"])
 def test_csv_has_a_row_for_every_object_and_every_input(task):
     odd = 'a,"b";=c\n007.jpg'
-    table = rows([found(odd, 2, rle=[RLE] * 2), found("000139.jpg", 0, rle=[]), Failure("bad", "why")], task)
+    table = rows([found(odd, 2, rle=[RLE] * 2), found("000139.jpg", 0, rle=[]), Failure("bad", "why")], task=task)
     assert [(row["source"], row["x2"], row["error"]) for row in table] == [
         *[(odd, "70.33", "")] * 2,
         ("000139.jpg", "", ""),

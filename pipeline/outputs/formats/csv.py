@@ -2,19 +2,20 @@
 
 import csv
 import re
-from typing import Any
 
+import numpy as np
 import orjson
 
 from pipeline.outputs.formats.base import Format, FormatContext
-from pipeline.outputs.records import objects
-from pipeline.results import Failure, Result
+from pipeline.outputs.records import PIXEL_STEPS, SCORE_STEPS, extras, rounded
+from pipeline.results import Detections, Failure, Result
 
 _IMAGE_COLUMNS = ("source", "frame", "time", "width", "height")
 _OBJECT_COLUMNS = ("class_id", "name", "score", "x1", "y1", "x2", "y2")
 _JSON_COLUMNS = {"segment": ("mask",), "pose": ("keypoints",), "obb": ("corners",)}  # by task
 _STATUS_COLUMNS = ("truncated", "error")
 _TRACK_COLUMNS = ("track_id", "events")
+_NUMBER_STEPS = np.array([SCORE_STEPS, *[PIXEL_STEPS] * 4])  # of a score and a box
 
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _FORMULA = r"\s*[-=+@'\uff1d\uff0b\uff0d\uff20]|[\t\r\n]"
@@ -52,7 +53,7 @@ class Csv(Format):
         self._cells = csv.writer(_Echo(), quoting=csv.QUOTE_NONNUMERIC, lineterminator="").writerow
         self._no_object = self._cells([_EMPTY] * (len(_OBJECT_COLUMNS) + len(self._json_columns)))
         self._status = {truncated: self._cells([int(truncated), _EMPTY]) for truncated in (False, True)}
-        self._classes: dict[int, str] = {}  # the cells of each class that has been seen
+        self._classes = [self._cells([number, _as_text(name)]) for number, name in enumerate(context.class_names)]
 
     def encode(self, result: Result) -> bytes:
         source = _as_text(result.source or "")
@@ -64,7 +65,7 @@ class Csv(Format):
             moment = (_EMPTY, _EMPTY) if result.frame is None else (result.frame, result.time)
             image = self._cells([source, *moment, result.width, result.height])
             status = self._status[result.truncated]
-            found = [self._object_cells(one) for one in objects(result)]
+            found = self._object_cells(result)
         rows = [f"{image},{cells},{status}" for cells in found or [self._no_object]]
         if self._tracks:
             rows = self._with_tracks(rows, result)
@@ -81,15 +82,19 @@ class Csv(Format):
             rows[0] += self._cells([orjson.dumps(events).decode()])
         return rows
 
-    def _object_cells(self, one: dict[str, Any]) -> str:
-        class_id = one["class_id"]
-        if class_id not in self._classes:
-            self._classes[class_id] = self._cells([class_id, _as_text(one["name"])])
-        numbers = orjson.dumps([one["score"], *one["box"]])[1:-1].decode()
-        cells = f"{self._classes[class_id]},{numbers}"
-        for column in self._json_columns:
-            cells += "," + self._cells([orjson.dumps(one[column]).decode()])
-        return cells
+    def _object_cells(self, found: Detections) -> list[str]:
+        """The cells that differ from object to object, for each of them."""
+        if not len(found):
+            return []
+        numbers = np.empty((len(found), 5))
+        numbers[:, 0] = found.confidence
+        numbers[:, 1:] = found.xyxy
+        table = orjson.dumps(rounded(numbers, _NUMBER_STEPS), option=orjson.OPT_SERIALIZE_NUMPY).decode()
+        classes = map(self._classes.__getitem__, found.class_id.tolist())
+        columns = [classes, table[2:-2].split("],[")]
+        for name in self._json_columns:
+            columns.append([self._cells([orjson.dumps(value).decode()]) for value in extras(found)[name]])
+        return list(map(",".join, zip(*columns, strict=True)))
 
 
 class _Echo:
