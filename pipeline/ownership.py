@@ -8,7 +8,6 @@ writers only append, and a crash tears one line at most. Files are known by size
 keeps. Whatever goes wrong with a manifest makes a file somebody else's, never ours.
 """
 
-import json
 import logging
 import os
 from collections.abc import Callable, Iterable
@@ -18,6 +17,7 @@ from typing import BinaryIO, NamedTuple
 
 from pipeline.errors import PipelineError, naming, option
 from pipeline.files import identity, is_regular, lock, sha256, write_atomic
+from pipeline.text import from_json, to_json
 
 MANIFEST = ".pipeline-outputs"
 LINK = "link"  # in place of a hash. A link holds no data, so it stays ours for as long as it is a link
@@ -215,20 +215,20 @@ class ManifestWriter:
 
 def _lines(entries: Iterable[Entry]) -> bytes:
     """A newline comes before each entry, so that a torn line cannot spoil the next."""
-    return "".join("\n" + json.dumps(entry) for entry in entries).encode()
+    return b"".join([b"\n" + to_json(tuple(entry)) for entry in entries])
 
 
 def _parse(data: bytes) -> dict[str, Entry]:
     if data.startswith(_FORMAT_1_HEADER + b"\0"):
         names = map(os.fsdecode, data.split(b"\0")[1:])
         return {name: Entry(name) for name in names}
-    header, *lines = data.decode(errors="replace").split("\n")
+    header, *lines = data.split(b"\n")
     entries: dict[str, Entry] = {}
-    if header.encode() != _HEADER:
+    if header != _HEADER:
         return entries
     for line in lines:
         with suppress(ValueError, TypeError, RecursionError):  # torn by a crash
-            name, size, digest, origins = json.loads(line)
+            name, size, digest, origins = from_json(line)
             if size == _GONE:
                 entries.pop(name, None)
             elif isinstance(name, str) and _stays_inside(name):

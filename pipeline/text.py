@@ -1,8 +1,12 @@
-"""Reading the text files that users write, and wording what is shown to them."""
+"""Text to and from values: the files that users write, JSON, and the wording of what is shown."""
 
+import json
 import sys
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
+
+import orjson
 
 from pipeline.errors import PipelineError
 
@@ -26,6 +30,22 @@ def read_yaml(path: Path) -> Any:
     except (yaml.YAMLError, RecursionError) as error:
         cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
         raise PipelineError(f"{path} is not valid YAML. Correct it: {cause}") from error
+
+
+def to_json(value: object) -> bytes:
+    """Compact JSON in UTF-8. Bytes of a file name that are not UTF-8 become escapes, which `from_json` reads back."""
+    try:
+        return orjson.dumps(value)
+    except TypeError:  # it takes neither those nor NumPy's numbers
+        return json.dumps(value, separators=(",", ":"), default=methodcaller("item")).encode()
+
+
+def from_json(data: bytes) -> Any:
+    """Parse what `to_json` wrote. Raises `ValueError` or `RecursionError` for what is not JSON."""
+    try:
+        return orjson.loads(data)
+    except ValueError:
+        return json.loads(data)
 
 
 def printable(text: str) -> str:

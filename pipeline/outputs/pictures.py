@@ -17,7 +17,7 @@ Files = Mapping[str, bytes | Link]  # by name within a folder
 
 _MAX_THREADS = 16
 _JPEG_QUALITY = 95
-_MAX_JPEG_SIDE = 65_500
+MAX_JPEG_SIDE = 65_500
 
 
 class PictureFolder(ABC):
@@ -57,7 +57,7 @@ def save_pictures(
     def make(found: Detections) -> _Made:
         try:
             with budget.hold(found.width * found.height):
-                image = _image_of(found, bit_depth)
+                image = image_of(found, bit_depth)
                 return _Made(found, [folder.files(found, image) for folder in folders])
         except ImageError as error:
             return _Made(Failure(found.source, f"cannot save its pictures: {error}"), [])
@@ -85,12 +85,13 @@ def as_jpeg(image: np.ndarray | None) -> bytes:
     import cv2
 
     assert image is not None
-    if max(image.shape) > _MAX_JPEG_SIDE:
-        raise ImageError(f"JPEG holds at most {_MAX_JPEG_SIDE} pixels a side. Cut it up")
+    if max(image.shape) > MAX_JPEG_SIDE:
+        raise ImageError(f"JPEG holds at most {MAX_JPEG_SIDE} pixels a side. Cut it up")
     return cv2.imencode(".jpg", image, [cv2.IMWRITE_JPEG_QUALITY, _JPEG_QUALITY])[1].tobytes()
 
 
-def _image_of(found: Detections, bit_depth: int | None) -> np.ndarray:
+def image_of(found: Detections, bit_depth: int | None) -> np.ndarray:
+    """The pixels of a job's result: its frame, or its file decoded once more."""
     from pipeline.images import decode
 
     if found.image is not None:

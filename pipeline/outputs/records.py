@@ -1,14 +1,13 @@
 """Results as plain data: the records that every output format is made from."""
 
-import json
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
-import orjson
 
 from pipeline.results import Detections, Failure, Result
+from pipeline.text import to_json
 
 VISIBLE = 0.5  # the confidence from which a keypoint counts as seen
 
@@ -92,10 +91,7 @@ def rounded(values: np.ndarray, steps: np.ndarray) -> np.ndarray:
 
 def json_line(value: object) -> bytes:
     """Compact JSON in UTF-8, with a newline."""
-    try:
-        return orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE)
-    except TypeError:  # one of NumPy's numbers, or a file name that is not UTF-8, whose escapes `json` reads back
-        return json.dumps(value, separators=(",", ":"), default=np.generic.item).encode() + b"\n"
+    return to_json(value) + b"\n"
 
 
 def coco_entries(found: Detections, image_id: int | str, categories: Sequence[int] = ()) -> list[dict[str, Any]]:

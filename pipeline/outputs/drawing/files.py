@@ -14,9 +14,9 @@ import numpy as np
 from pipeline.concurrency import Budget, cores, look_ahead
 from pipeline.errors import ImageError
 from pipeline.files import atomic
-from pipeline.images import decode
 from pipeline.images.jpeg import MAX_PIXELS
 from pipeline.outputs.drawing.annotate import annotate
+from pipeline.outputs.pictures import MAX_JPEG_SIDE, image_of
 from pipeline.results import Detections, Failure, Result
 from pipeline.video import is_live
 from pipeline.video.outages import is_of_video
@@ -24,7 +24,6 @@ from pipeline.video.outages import is_of_video
 if TYPE_CHECKING:
     from pipeline.outputs.drawing.video import VideoDrawer
 
-_MAX_JPEG_SIDE = 65_500
 _MAX_THREADS = 32
 # On small pictures, more threads than these mostly pass the GIL around.
 _SMALL_PICTURE_PIXELS = 1 << 20
@@ -87,11 +86,9 @@ class Drawings:
         return found
 
     def _encoded_picture(self, found: Detections, suffix: str) -> np.ndarray:
-        if max(found.width, found.height) > _MAX_JPEG_SIDE and suffix.lower() != ".png":
-            raise ImageError(f"JPEG holds at most {_MAX_JPEG_SIDE} pixels a side. Convert it to PNG")
-        image = decode.decode(decode.read(str(found.source)), self._bit_depth)
-        if image.shape[:2] != (found.height, found.width):
-            raise ImageError("it changed during the job. Run it again")
+        if max(found.width, found.height) > MAX_JPEG_SIDE and suffix.lower() != ".png":
+            raise ImageError(f"JPEG holds at most {MAX_JPEG_SIDE} pixels a side. Convert it to PNG")
+        image = image_of(found, self._bit_depth)
         _, encoded = cv2.imencode(suffix, annotate(image, found, copy=False))
         return encoded
 

@@ -6,9 +6,10 @@ from pipeline.classes import coco_category_ids
 from pipeline.outputs.folders import InputNames, image_ids
 from pipeline.outputs.formats.base import FormatContext
 from pipeline.outputs.formats.errors_beside import ErrorsBeside
-from pipeline.outputs.records import coco_entries, json_line
+from pipeline.outputs.records import coco_entries
 from pipeline.outputs.resume import Progress
 from pipeline.results import Detections
+from pipeline.text import to_json
 
 
 class Coco(ErrorsBeside):
@@ -48,4 +49,4 @@ def list_items(entries: list[dict[str, Any]]) -> bytes:
     """Entries as a part of a JSON list, on a line of their own."""
     if not entries:
         return b""
-    return b"\n" + json_line(entries).removeprefix(b"[").removesuffix(b"]\n")
+    return b"\n" + to_json(entries)[1:-1]
