@@ -1,6 +1,7 @@
 """The result of calibration, and its file."""
 
 import hashlib
+import json
 import logging
 import os
 from collections.abc import Iterable, Sequence
@@ -20,7 +21,7 @@ from pipeline.spec import Canvas
 
 log = logging.getLogger("pipeline")
 
-_REVISION = 2  # raise it when the same inputs would give another calibration
+_REVISION = 2  # raise it only when stored calibrations would no longer give the model that they gave
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Calibration:
     settings: tuple[Setting, ...]  # a group without one stays in float
     held_out: tuple[int, ...]  # images, by their place in `images.choose`
     with_objects: int  # in how many images the float model detects something
+    logit_shift: float = 0.0  # added to the class logits, against the drift of the scores
     checksum: str = ""
 
 
@@ -75,6 +77,8 @@ def load(path: Path | None, inputs: str) -> Calibration | None:
         log.info("%s is for other weights, images or settings", path)
         return None
     log.info("Reusing the calibration in %s", path)
+    if not all(setting.roundings for setting in stored.settings):
+        log.info("It is from an earlier version. Delete it to calibrate again, for a more accurate model.")
     return stored
 
 
@@ -86,8 +90,9 @@ def check_replaceable(path: Path, overwrite: bool) -> None:
 
 def save(calibration: Calibration, path: Path) -> None:
     """Write the calibration file, or warn: a model in a read-only folder is no reason to lose the build."""
+    sealed = replace(calibration, checksum=_checksum(specs.dumps(calibration)))
     try:
-        write_atomic(path, specs.dumps(_with_checksum(calibration)).encode())
+        write_atomic(path, specs.dumps(sealed).encode())
     except OSError as error:
         log.warning("warning: cannot save %s (%s), so the next build will calibrate again", path, error.strerror)
     else:
@@ -95,8 +100,9 @@ def save(calibration: Calibration, path: Path) -> None:
 
 
 def _read(path: Path) -> Calibration:
-    stored = specs.loads(Calibration, path.read_bytes(), path, "It cannot be reused.")
-    if stored != _with_checksum(stored):
+    text = path.read_bytes()
+    stored = specs.loads(Calibration, text, path, "It cannot be reused.")
+    if stored.checksum != _checksum(text):
         raise PipelineError(f"{path} is damaged or edited (its checksum is wrong). It cannot be reused.")
     return stored
 
@@ -109,6 +115,7 @@ def _is_whole(path: Path) -> bool:
     return True
 
 
-def _with_checksum(calibration: Calibration) -> Calibration:
-    text = specs.dumps(replace(calibration, checksum=""))
-    return replace(calibration, checksum=hashlib.sha256(text.encode()).hexdigest())
+def _checksum(text: str | bytes) -> str:
+    """The hash of a file's own fields, whichever version wrote it, with an empty checksum among them."""
+    fields = json.loads(text) | {"checksum": ""}
+    return hashlib.sha256(json.dumps(fields, indent=1).encode()).hexdigest()

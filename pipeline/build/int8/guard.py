@@ -70,8 +70,8 @@ def compare(spec: Spec, float_images: Iterable[Candidates], int8_images: Iterabl
     """Match the two models' detections image by image, and add up how they differ."""
     total = Comparison()
     for float_candidates, int8_candidates in zip(float_images, int8_images, strict=True):
-        floats = _after_nms(spec, float_candidates)
-        int8s = _after_nms(spec, int8_candidates)
+        floats = after_nms(spec, float_candidates)
+        int8s = after_nms(spec, int8_candidates)
         same_class = floats[CLASSES][:, None] == int8s[CLASSES]
         overlaps = iou(floats[BOXES][:, None], int8s[BOXES]) * same_class
         matches = overlaps >= _MATCH_IOU
@@ -144,7 +144,8 @@ def _mask_errors(spec: Spec, first: Candidates, second: Candidates) -> np.ndarra
     return (mask(first) != mask(second)).mean(axis=(1, 2))
 
 
-def _after_nms(spec: Spec, candidates: Candidates) -> Candidates:
+def after_nms(spec: Spec, candidates: Candidates) -> Candidates:
+    """An image's detections above half of `CONF`."""
     thresholds = replace(spec.thresholds, conf=CONF / 2, max_det=spec.candidates)
     angles = candidates[EXTRAS][:, 0] if spec.task == "obb" else None
     kept = select(candidates[BOXES], candidates[SCORES], candidates[CLASSES], thresholds, not spec.end_to_end, angles)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
+from pipeline.build.int8 import rounding
 from pipeline.build.int8.groups import ScaleGroup, moved_inputs
 from pipeline.build.int8.ranges import STEPS
 from pipeline.graph.ops import Graph, Node, Ops, Tensor, gs, producer, to_model
@@ -19,23 +20,26 @@ class Setting:
     group: str
     scale: float
     shifts: tuple[tuple[float, ...], ...]  # for each convolution that reads it, what is added to the bias
+    roundings: tuple[str, ...] = ()  # for each of them, from `rounding.encode`; without, the nearest steps are taken
 
 
 def setting_for(graph: Graph, group: ScaleGroup, limit: float, pixels: Mapping[str, list[np.ndarray]]) -> Setting:
-    """The setting for a range of `limit`, with biases that undo the mean error of rounding inputs and weights.
+    """The setting for a range of `limit`, with rounded kernels, and biases that undo the mean error of all rounding.
 
     That error is far from zero: activations crowd just under 0, and are mostly positive otherwise.
     """
     scale = limit / STEPS
     shifts = []
+    roundings = []
     for node in convolutions(graph.tensors(), group):
         values = np.hstack(pixels[node.inputs[0].name], dtype=np.float32)
+        rounded_values = np.rint(values / scale).clip(-STEPS - 1, STEPS) * scale
         kernel = conv_weights(node).kernel
-        rounded_kernel = _round(kernel, _kernel_scales(kernel)[:, None, None, None])
+        roundings.append(rounding.choose(kernel, rounded_values))
         exact = _response(kernel, values.mean(axis=1))
-        rounded = _response(rounded_kernel, _round(values, scale).mean(axis=1))
+        rounded = _response(rounding.apply(kernel, roundings[-1]), rounded_values.mean(axis=1))
         shifts.append(tuple((exact - rounded).tolist()))
-    return Setting(group.name, scale, tuple(shifts))
+    return Setting(group.name, scale, tuple(shifts), tuple(roundings))
 
 
 def insert(model: onnx.ModelProto, groups: Sequence[ScaleGroup], settings: Sequence[Setting]) -> onnx.ModelProto:
@@ -48,10 +52,13 @@ def insert(model: onnx.ModelProto, groups: Sequence[ScaleGroup], settings: Seque
         group = groups_by_name[setting.group]
         for name in group.tensors:
             _quantise_for_readers(ops, tensors[name], group, setting.scale)
-        for node, shift in zip(convolutions(tensors, group), setting.shifts, strict=True):
+        for number, node in enumerate(convolutions(tensors, group)):
             kernel, bias = conv_weights(node)
-            rounded_kernel = _quantise(ops, ops.constant(kernel), _kernel_scales(kernel), axis=0)
-            node.inputs = [node.inputs[0], rounded_kernel, ops.constant(np.array(shift) + bias)]
+            scales = rounding.kernel_scales(kernel)
+            if setting.roundings:
+                kernel = rounding.apply(kernel, setting.roundings[number])
+            quantised = _quantise(ops, ops.constant(kernel), scales, axis=0)
+            node.inputs = [node.inputs[0], quantised, ops.constant(np.array(setting.shifts[number]) + bias)]
     return to_model(graph)
 
 
@@ -77,15 +84,6 @@ def _quantise(ops: Ops, tensor: Tensor, scale: np.ndarray, **attributes: int) ->
     zero = np.zeros_like(scale, np.int8)
     integers = ops("QuantizeLinear", tensor, scale, zero, **attributes)
     return ops("DequantizeLinear", integers, scale, zero, **attributes)
-
-
-def _kernel_scales(kernel: np.ndarray) -> np.ndarray:
-    """One scale for each output channel. The floor keeps that of a dead channel above zero in FP16."""
-    return np.maximum(np.abs(kernel).max(axis=(1, 2, 3)) / STEPS, 2.0**-23)
-
-
-def _round(values: np.ndarray, scale: float | np.ndarray) -> np.ndarray:
-    return np.rint(values / scale).clip(-STEPS - 1, STEPS) * scale
 
 
 def _response(kernel: np.ndarray, means: np.ndarray) -> np.ndarray:

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 import onnx
 
-from pipeline.build.int8 import calibration, guard, images, qdq, sensitivity, statistics
+from pipeline.build.int8 import calibration, drift, guard, images, qdq, sensitivity, statistics
 from pipeline.build.int8.calibration import Calibration
 from pipeline.build.int8.groups import ScaleGroup, find_groups
 from pipeline.build.int8.options import Int8Options
-from pipeline.build.int8.ranges import choose_range
+from pipeline.build.int8.ranges import choose_range, clipping_weights
 from pipeline.build.rewrites import for_int8
 from pipeline.errors import PipelineError, option
 from pipeline.graph.ops import to_graph
-from pipeline.spec import Spec
+from pipeline.spec import SCORES, Spec
 
 log = logging.getLogger("pipeline")
 
@@ -44,7 +44,7 @@ def _quantize(model: onnx.ModelProto, spec: Spec, files: Sequence[str], options:
     result = stored or _calibrate(rewritten, spec, groups, paths, options, inputs)
     _require_objects(result.with_objects, len(paths), options)
 
-    quantized = qdq.insert(rewritten, groups, result.settings)
+    quantized = qdq.insert(drift.shift_logits(rewritten, result.logit_shift), groups, result.settings)
     _report_layers(rewritten, groups, result)
     _guard(model, quantized, spec, [paths[number] for number in result.held_out], options)
     if file_to_write:
@@ -66,8 +66,9 @@ def _calibrate(
 
     graph = to_graph(model)
     settings = []
-    for group in groups:
-        limit = choose_range(seen.histograms[group.name], options.calib_method)
+    reported = images.reporting(groups, "Rounding weights", options.progress)
+    for group, clipping_weight in zip(reported, clipping_weights(len(groups)), strict=True):
+        limit = choose_range(seen.histograms[group.name], options.calib_method, clipping_weight)
         settings.append(qdq.setting_for(graph, group, limit, seen.pixels))
 
     probes = [paths[number] for number in seen.with_objects if number not in seen.held_out]
@@ -75,7 +76,14 @@ def _calibrate(
     settings = sensitivity.worth_quantising(
         model, spec, groups, settings, work, probes, options.max_float, options.progress
     )
-    return Calibration(inputs, tuple(settings), tuple(seen.held_out), len(seen.with_objects))
+
+    logit_shift = 0.0
+    if drift.class_convolutions(graph):
+        scored = images.reporting([paths[number] for number in seen.scores], "Measuring drift", options.progress)
+        in_int8 = images.run(qdq.insert(model, groups, settings), spec, scored)
+        int8_scores = (guard.after_nms(spec, candidates)[SCORES] for candidates in in_int8)
+        logit_shift = drift.logit_shift(seen.scores.values(), int8_scores)
+    return Calibration(inputs, tuple(settings), tuple(seen.held_out), len(seen.with_objects), logit_shift)
 
 
 def _guard(

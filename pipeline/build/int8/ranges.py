@@ -26,12 +26,22 @@ def histogram(values: np.ndarray) -> np.ndarray:
     return signed[:BINS] + signed[_SIGN_BIT : _SIGN_BIT + BINS]
 
 
-def choose_range(counts: np.ndarray, method: Method) -> float:
-    """The magnitude that becomes 127."""
+def choose_range(counts: np.ndarray, method: Method, clipping_weight: float = 1) -> float:
+    """The magnitude that becomes 127. For `mse`, errors of clipping count `clipping_weight` times those of rounding."""
     if not counts[_EDGES[:-1] > 1e-6].any():
         return 1.0  # nothing but zeros, which every range keeps
-    last_used = np.flatnonzero(counts)[-1]
-    return float(_METHODS[method](counts[: last_used + 1]))
+    used = counts[: np.flatnonzero(counts)[-1] + 1]
+    if method == "mse":
+        return float(_least_squares(used, clipping_weight))
+    return float(_OTHER_METHODS[method](used))
+
+
+def clipping_weights(count: int) -> list[float]:
+    """A `clipping_weight` for each of a network's groups, from its input to its head.
+
+    Early on, the largest values are sharp edges, and little is lost with them. Later they stand for objects.
+    """
+    return np.linspace(0.1, 10, count).tolist()
 
 
 def _largest(counts: np.ndarray) -> float:
@@ -44,13 +54,14 @@ def _percentile(counts: np.ndarray) -> float:
     return _EDGES[last_bin + 1]
 
 
-def _least_squares(counts: np.ndarray) -> float:
+def _least_squares(counts: np.ndarray, clipping_weight: float) -> float:
     """The range with the least squared error of rounding and clipping."""
     used = np.flatnonzero(counts)
     limits = _largest(counts) * np.geomspace(1 / 64, 1, 256)
     steps = _CENTRES[used] / limits[:, None] * STEPS
     errors = (steps - np.minimum(np.rint(steps), STEPS)) ** 2
     errors[(steps > 16) & (steps < STEPS)] = 1 / 12  # the mean, where bins are too wide to tell how values round
+    errors[steps > STEPS] *= clipping_weight
     return limits[np.argmin(errors @ counts[used] * limits**2)]
 
 
@@ -77,8 +88,7 @@ def _divergence(counts: np.ndarray, stop: int) -> float:
     return float(before @ np.log(before / after))
 
 
-_METHODS: dict[Method, Callable[[np.ndarray], float]] = {
-    "mse": _least_squares,
+_OTHER_METHODS: dict[Method, Callable[[np.ndarray], float]] = {
     "max": _largest,
     "percentile": _percentile,
     "entropy": _entropy,

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx
 
-from pipeline.build.int8 import images
+from pipeline.build.int8 import drift, images
 from pipeline.build.int8.groups import ScaleGroup
-from pipeline.build.int8.guard import CONF
+from pipeline.build.int8.guard import CONF, after_nms
 from pipeline.build.int8.options import Progress, no_progress
 from pipeline.build.int8.ranges import BINS, histogram
 from pipeline.spec import SCORES, Spec
@@ -29,6 +29,7 @@ class Statistics:
     areas: Counter[str] = field(default_factory=Counter)  # by tensor: how many pixels it had
     held_out: list[int] = field(default_factory=list)  # the images that took no part in the above
     with_objects: list[int] = field(default_factory=list)
+    scores: dict[int, np.ndarray] = field(default_factory=dict)  # by image, for the first few: of its detections
 
 
 def collect(
@@ -57,6 +58,9 @@ def collect(
             found.held_out.append(number)
             continue
 
+        if len(found.scores) < drift.IMAGES:
+            outputs = {name: tensors[name] for name in spec.boundary}
+            found.scores[number] = after_nms(spec, outputs)[SCORES]
         for group in groups:
             for name in group.computed:
                 found.histograms[group.name] += histogram(tensors[name])

@@ -37,3 +37,16 @@ def test_odd_tensors_get_a_usable_range(method):
     assert choose_range(histogram(np.zeros(100, np.float32)), method) == 1
     sparse = np.float32([*np.zeros(300_000), 2, 2, np.nan, np.inf])
     assert choose_range(histogram(sparse), method) == pytest.approx(2, rel=0.02)
+
+
+@pytest.mark.parametrize("weight", [0.1, 10])
+def test_clipping_counts_as_much_as_it_is_told_to(weight):
+    values = abs(np.random.default_rng(0).laplace(size=100_000)).astype(np.float32)
+
+    def error(limit):
+        rounded = np.minimum(np.rint(values / limit * 127), 127) * limit / 127
+        return np.where(values > limit, weight, 1) @ (values - rounded) ** 2
+
+    best = min(values.max() * np.linspace(0.3, 1, 100), key=error)
+    assert choose_range(histogram(values), "mse", weight) == pytest.approx(best, rel=0.05)
+    assert choose_range(histogram(values), "mse") != pytest.approx(best, rel=0.05)

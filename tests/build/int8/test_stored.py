@@ -41,3 +41,4 @@ def test_a_calibration_file_of_format_1_is_reused(tmp_path, caplog):
     with caplog.at_level(logging.INFO, "pipeline"):
         build_engine(model, output=tmp_path / "q.onnx", int8=True, calib=tmp_path, max_float=0, no_guard=True)
     assert "Reusing the calibration" in caplog.text and stored.read_bytes() == before
+    assert "from an earlier version" in caplog.text
