@@ -18,9 +18,9 @@ from pipeline.job.plan import JobPlan
 from pipeline.job.sequences import expected_results
 from pipeline.job.summary import MOST_SHRINKING, JobObserver, JobSummary, truncation_fix
 from pipeline.outputs.crops import Crops
+from pipeline.outputs.drawing.folder import DrawingFolder
 from pipeline.outputs.folders import drawing_names, source_of
 from pipeline.outputs.formats import FORMATS, Format, FormatContext
-from pipeline.outputs.owned import DrawingFolder
 from pipeline.outputs.pictures import PictureFolder, save_pictures
 from pipeline.outputs.results_file import ResultsFile, ResultsStream
 from pipeline.outputs.resume import Progress

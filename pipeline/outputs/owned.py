@@ -3,7 +3,7 @@
 The manifest also says which input each file was made from, so that the output of day1/a.jpg is not lost to day2/a.jpg.
 """
 
-# ruff: noqa: PTH100, PTH103, PTH105, PTH108, PTH110, PTH112, PTH113, PTH114, PTH118, PTH120, PTH202, PTH208, PTH211
+# ruff: noqa: PTH100, PTH103, PTH105, PTH108, PTH112, PTH113, PTH114, PTH118, PTH120, PTH208, PTH211
 # Paths stay strings: pathlib would take longer than the file system does.
 
 import filecmp
@@ -11,21 +11,22 @@ import hashlib
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from pipeline.errors import PipelineError, option
-from pipeline.files import identity, sha256
-from pipeline.outputs.folders import InputNames, path_from, source_of
+from pipeline.files import identity
+from pipeline.outputs.folders import InputNames, path_from
 from pipeline.ownership import LINK, Entry, ManifestWriter, read_manifest, refusal
-from pipeline.results import Detections, Result
 from pipeline.text import printable
-from pipeline.video import is_live, is_video
+from pipeline.video import is_live
 
 log = logging.getLogger("pipeline")
+
+Entries = Mapping[str, Entry]  # by name
 
 
 class Link(NamedTuple):
@@ -43,14 +44,15 @@ class OutputFolder:
 
     _replaces_links = False  # drawings must not take the place of a dataset's images
 
-    def __init__(self, path: Path, inputs: InputNames, overwrite: bool) -> None:
+    def __init__(self, path: Path, inputs: InputNames, overwrite: bool, entries: Entries | None = None) -> None:
+        """`entries` are those of the folder's manifest, if that has been read already."""
         if path.exists() and not path.is_dir():
             raise PipelineError(f"{path} is a file, and a folder is needed there. Name another.")
         self.path = path
         self._prefix = os.path.join(path, "")
         self._inputs = inputs
         self._overwrite = overwrite
-        self._entries = read_manifest(path)  # as the job found them
+        self._entries = read_manifest(path) if entries is None else entries  # as the job found them
         self._manifest: ManifestWriter | None = None
         self._input_folders: dict[str, tuple[str, str]] = {}  # a cache for `_origins`
 
@@ -120,10 +122,14 @@ class FileSets(OutputFolder):
 
     _replaces_links = True
 
-    def __init__(self, path: Path, inputs: InputNames, overwrite: bool) -> None:
-        super().__init__(path, inputs, overwrite)
+    def __init__(self, path: Path, inputs: InputNames, overwrite: bool, entries: Entries | None = None) -> None:
+        super().__init__(path, inputs, overwrite, entries)
         self._earlier: dict[str, list[str]] = {}  # by source: files that go once it has a new result
         self._draft_name = f".{os.getpid()}.part"
+
+    def for_other_kind(self) -> "FileSets":
+        """The same folder, for files that are replaced independently of these, such as the images beside labels."""
+        return FileSets(self.path, self._inputs, self._overwrite, self._entries)
 
     def claim(self, source: str, files: Mapping[str, Link | None], is_of_kind: Callable[[Entry], bool]) -> None:
         """Find the files that an input's new ones replace, and refuse the job if one of them has to stay.
@@ -160,6 +166,8 @@ class FileSets(OutputFolder):
     def add(self, source: str, files: Mapping[str, bytes | Link]) -> None:
         """Write files of an input. The first call takes away all its earlier ones, even if it brings none."""
         for name in self._earlier.pop(source, ()):
+            if isinstance(files.get(name), bytes):
+                continue  # it is replaced in one step, and only if it differs
             if self._overwrite or self.is_unchanged(name):
                 self.remove(name)
                 if name not in files:
@@ -252,56 +260,6 @@ class FileSets(OutputFolder):
         return entries
 
 
-def is_label(entry: Entry) -> bool:
-    return bool(entry.origins) and entry.name.endswith(".txt") and entry.sha256 != LINK
-
-
-class LabelFolder(FileSets):
-    """A folder of YOLO labels."""
-
-    def __init__(self, path: Path, inputs: InputNames, overwrite: bool) -> None:
-        super().__init__(path, inputs, overwrite)
-        self._unproven: set[str] = set()  # of a resumed job that kept no hashes: ours if they come out the same again
-
-    def check_labels(self, names: dict[str, str], inputs: Iterable[str], resumed: bool) -> None:
-        """Find the labels that those of `inputs` will replace, and refuse the job if one of them has to stay.
-
-        `names` gives, by source, the label of an image or the folder for a video's labels.
-        """
-        if not self.path.exists():
-            return
-        for source in map(source_of, inputs):
-            name = names[source]
-            labels = self.frame_files(name, ".txt") if is_video(source) else [name]
-            listed = self._entries.get(name)
-            if resumed and listed and listed.sha256 is None and not self._overwrite:
-                unproven = {label for label in labels if label == name or label not in self._entries}
-                self._unproven |= unproven
-                labels = [label for label in labels if label not in unproven]
-            self.claim(source, dict.fromkeys(labels), is_label)
-        self.keep_for_owners({name: source for source, name in names.items()})
-
-    def label_that_stays(self) -> str | None:
-        """One of our earlier labels that this job does not replace, if there is any."""
-        replaced = {name for names in self._earlier.values() for name in names}
-        for entry in filter(is_label, self._entries.values()):
-            if entry.name not in replaced and os.path.exists(self._prefix + entry.name):
-                return entry.name
-        return None
-
-    def write_label(self, name: str, data: bytes, source: str) -> None:
-        """Write a label. The first one of an input takes the place of all its earlier ones."""
-        if name in self._unproven:
-            path = self.path / name
-            if path.exists() and path.read_bytes() != data:
-                raise refusal(path, Entry(name))
-        self.add(source, {name: data})
-
-    def may_replace(self, name: str) -> bool:
-        """Whether a file that belongs to no input is missing, or ours to replace."""
-        return self._overwrite or self.is_unchanged(name) or not os.path.lexists(self._prefix + name)
-
-
 def _write_file(path: str, data: bytes) -> None:
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
     try:
@@ -309,56 +267,3 @@ def _write_file(path: str, data: bytes) -> None:
             data = data[os.write(descriptor, data) :]
     finally:
         os.close(descriptor)
-
-
-class DrawingFolder(OutputFolder):
-    """Drawings are made on other threads, so each is listed by name before the job, and gains its hash afterwards.
-
-    A name alone is enough to replace a drawing: a job that was killed has left no more for its last few.
-    """
-
-    def __init__(self, path: Path, inputs: InputNames, overwrite: bool) -> None:
-        super().__init__(path, inputs, overwrite)
-        self._pending: dict[str, str] = {}  # by source: the drawings that have no hash yet
-        self._identities: dict[str, tuple[int, int] | None] = {}  # by name: the files that were there before the job
-
-    def check_drawings(self, names: dict[str, str], inputs: Iterable[str]) -> None:
-        """Refuse the job if the drawing of one of `inputs` would replace a file that has to stay."""
-        self._pending = {source: names[source] for source in map(source_of, inputs)}
-        if not self.path.exists():
-            return
-        for source, name in self._pending.items():
-            if self.check(name, source, needs_hash=False):
-                self._identities[name] = identity(self._prefix + name)
-
-    def open(self) -> None:
-        super().open()
-        self._log.add(Entry(name, origins=self._origins(source)) for source, name in self._pending.items())
-
-    def follow(self, results: Iterable[Result]) -> Generator[Result, None, None]:
-        """Pass on results that have been drawn, and note each picture's hash. Videos get theirs on `close`."""
-        for result in results:
-            if isinstance(result, Detections) and result.frame is None and result.source in self._pending:
-                self._note(result.source, self._pending.pop(result.source))
-            yield result
-
-    def close(self) -> None:
-        """Note what became of the remaining drawings."""
-        if self._manifest is None:
-            return
-        with self._manifest:
-            never_ours = []
-            for source, name in self._pending.items():
-                current = identity(self._prefix + name)
-                if current is not None and current != self._identities.get(name):
-                    self._note(source, name)
-                elif current is not None and name in self._entries:
-                    self._log.add([self._entries[name]])
-                else:
-                    never_ours.append(name)
-            self._log.forget(never_ours)
-
-    def _note(self, source: str, name: str) -> None:
-        path = self._prefix + name
-        with suppress(FileNotFoundError):  # somebody has moved it already
-            self._log.add([Entry(name, os.path.getsize(path), sha256(path), self._origins(source))])

@@ -8,7 +8,7 @@ from pipeline.errors import PipelineError, option
 from pipeline.outputs.folders import frame_name, label_names
 from pipeline.outputs.formats.base import Format, FormatContext
 from pipeline.outputs.formats.yolo_dataset import DATA_FILE, IMAGE_LIST, TrainingImages, data_yaml
-from pipeline.outputs.owned import LabelFolder
+from pipeline.outputs.formats.yolo_folder import LabelFolder
 from pipeline.outputs.polygons import box_polygon, polygons
 from pipeline.outputs.records import VISIBLE, json_line, record, truncation_record
 from pipeline.outputs.resume import Progress
@@ -32,7 +32,7 @@ class YoloLabels(Format):
         self._names = label_names(context.inputs.relative, reserved=(CLASSES_FILE, ERRORS_FILE, DATA_FILE, IMAGE_LIST))
         self._classes = "".join(" ".join(name.split()) + "\n" for name in context.class_names).encode()
         self._classes_differ = True
-        self._images = TrainingImages(context, self._names)
+        self._images = TrainingImages(context, self._folder, self._names)
 
     def prepare(self, progress: Progress) -> None:
         remaining = (entry for entry in progress.remaining if isinstance(entry, str))

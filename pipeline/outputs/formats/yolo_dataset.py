@@ -27,7 +27,8 @@ import numpy as np
 
 from pipeline.outputs.folders import frame_name
 from pipeline.outputs.formats.base import FormatContext
-from pipeline.outputs.owned import FileSets, Link, is_label
+from pipeline.outputs.formats.yolo_folder import is_label
+from pipeline.outputs.owned import FileSets, Link
 from pipeline.outputs.pictures import Files, PictureFolder, as_jpeg
 from pipeline.ownership import read_manifest
 from pipeline.results import Detections
@@ -58,13 +59,12 @@ def data_yaml(context: FormatContext) -> bytes:
 class TrainingImages(PictureFolder):
     """The images that go with a folder's labels. `names` has, by source, an image's label or a video's folder."""
 
-    def __init__(self, context: FormatContext, names: dict[str, str]) -> None:
-        assert context.out is not None
-        self.folder = FileSets(context.out, context.inputs, context.overwrite)
+    def __init__(self, context: FormatContext, labels: FileSets, names: dict[str, str]) -> None:
+        self.folder = labels.for_other_kind()
         self._names = names
-        self._top = os.path.join(context.out.resolve(), "")
+        self._top = os.path.join(labels.path.resolve(), "")
         self._working_folder = str(Path.cwd())
-        self._holds_drawings = context.draw is not None and context.draw.resolve() == context.out.resolve()
+        self._holds_drawings = context.draw is not None and context.draw.resolve() == labels.path.resolve()
         self._usable_suffixes = (".jpg", ".jpeg") if context.bit_depth else _READ_ALIKE
         self._path_to_labels = cache(self._find_path_to_labels)
 
