@@ -9,6 +9,7 @@ from pipeline.build.int8 import calibration, drift, guard, images, qdq, sensitiv
 from pipeline.build.int8.calibration import Calibration
 from pipeline.build.int8.groups import ScaleGroup, find_groups
 from pipeline.build.int8.options import Int8Options
+from pipeline.build.int8.probe import Probe
 from pipeline.build.int8.ranges import choose_range, clipping_weights
 from pipeline.build.rewrites import for_int8
 from pipeline.errors import PipelineError, option
@@ -16,6 +17,10 @@ from pipeline.graph.ops import to_graph
 from pipeline.spec import SCORES, Spec
 
 log = logging.getLogger("pipeline")
+
+_REWRITE_IMAGES = 2
+_REWRITE_TOLERANCE = 1e-6  # of `Probe.error`
+_END_TO_END_TOLERANCE = 1e-2  # a DETR picks its queries by rank, so a tie that falls the other way changes them all
 
 
 def quantize(model: onnx.ModelProto, spec: Spec, options: Int8Options) -> onnx.ModelProto:
@@ -28,14 +33,14 @@ def quantize(model: onnx.ModelProto, spec: Spec, options: Int8Options) -> onnx.M
 
 
 def _quantize(model: onnx.ModelProto, spec: Spec, files: Sequence[str], options: Int8Options) -> onnx.ModelProto:
-    rewritten = for_int8(model)
+    paths_by_hash = images.choose(files, options.calib, options.calib_images)
+    paths = list(paths_by_hash.values())
+    rewritten = _rewritten(model, spec, paths)
     groups = find_groups(to_graph(rewritten))
     if not groups:
         raise PipelineError(
             f"the model has no FP32 convolutions that INT8 would speed up. Build it without {option('int8', True)}."
         )
-    paths_by_hash = images.choose(files, options.calib, options.calib_images)
-    paths = list(paths_by_hash.values())
     inputs = calibration.fingerprint(rewritten, spec.canvas, groups, paths_by_hash.keys(), options)
     stored = calibration.load(options.calibration_file, inputs)
     file_to_write = None if stored else options.calibration_file
@@ -50,6 +55,16 @@ def _quantize(model: onnx.ModelProto, spec: Spec, files: Sequence[str], options:
     if file_to_write:
         calibration.save(result, file_to_write)
     return quantized
+
+
+def _rewritten(model: onnx.ModelProto, spec: Spec, paths: Sequence[str]) -> onnx.ModelProto:
+    """The model with the rewrites for INT8, if they keep its results. After rounding, a small fault would not show."""
+    rewritten = for_int8(model)
+    tolerance = _END_TO_END_TOLERANCE if spec.end_to_end else _REWRITE_TOLERANCE
+    if Probe(model, spec, paths[:_REWRITE_IMAGES]).error(rewritten) <= tolerance:
+        return rewritten
+    log.warning("warning: the rewrites for speed change this model's results, so it is built without them")
+    return model
 
 
 def _calibrate(

@@ -8,22 +8,19 @@ import onnx
 
 from pipeline.build.int8 import images, qdq
 from pipeline.build.int8.groups import ScaleGroup
-from pipeline.build.int8.guard import Candidates, detail_errors, iou, take
 from pipeline.build.int8.options import Progress, no_progress
+from pipeline.build.int8.probe import Probe
 from pipeline.build.int8.qdq import Setting
-from pipeline.graph.onnxfile import CANDIDATE_COUNT
 from pipeline.graph.ops import Graph
 from pipeline.graph.patterns import conv_geometry
-from pipeline.spec import BOXES, SCORES, Spec
+from pipeline.spec import Spec
 
 log = logging.getLogger("pipeline")
 
 IMAGES = 16
 STRETCHES = 16
-TOLERATED = 0.025  # of `_Probe.error`. Not less, since each float stretch costs two slow conversions
+TOLERATED = 0.025  # of `Probe.error`. Not less, since each float stretch costs two slow conversions
 _COST_OF_MOVING = 150  # a GPU moves one value in the time of this many multiplications
-_LIKELY_SCORE = 0.05
-_MOST_LIKELY = 300  # candidates of one image
 
 
 def shares_of_work(graph: Graph, groups: Sequence[ScaleGroup], areas: Mapping[str, int]) -> np.ndarray:
@@ -54,8 +51,12 @@ def worth_quantising(
     """`settings` without those that hurt most. `work` is each group's share, of which `budget` may stay in float."""
     if not (budget and paths):
         return list(settings)
-    probe = _Probe(model, spec, groups, paths[:IMAGES])
-    total = probe.error(settings)
+    probe = Probe(model, spec, paths[:IMAGES])
+
+    def error_with(chosen: Sequence[Setting]) -> float:
+        return probe.error(qdq.insert(model, groups, chosen))
+
+    total = error_with(settings)
     log.debug("INT8 everywhere: error %.5f", total)
     if total <= TOLERATED:
         return list(settings)
@@ -63,7 +64,7 @@ def worth_quantising(
     stretches = _cut_into_stretches(work)
     log.info("Measuring what INT8 costs in each of %d stretches of the network", len(stretches))
     reported = images.reporting(stretches, "Choosing layers", progress)
-    errors = np.array([probe.error([settings[index] for index in stretch]) for stretch in reported])
+    errors = np.array([error_with([settings[index] for index in stretch]) for stretch in reported])
     costs = np.array([work[stretch].sum() for stretch in stretches])
     for stretch, error, cost in zip(stretches, errors, costs, strict=True):
         log.debug("from %s: error %.5f, %.1f%% of the work", groups[stretch[0]].name, error, 100 * cost)
@@ -99,39 +100,3 @@ def _choose_float_stretches(
             in_float.add(number)
             budget -= costs[number]
     return in_float
-
-
-class _Probe:
-    """Measures, on a few images, how far the model with some groups in INT8 is from the float model."""
-
-    def __init__(self, model: onnx.ModelProto, spec: Spec, groups: Sequence[ScaleGroup], paths: Sequence[str]) -> None:
-        self._model = model
-        self._spec = spec
-        self._groups = groups
-        self._paths = paths
-        # The tensor that says from which anchor each candidate comes, if the graph has one.
-        self._anchors = [node.output[1] for node in model.graph.node if node.input[1:] == [CANDIDATE_COUNT]][:1]
-        self._float_images = list(images.run(model, spec, paths, self._anchors))
-
-    def error(self, settings: Sequence[Setting]) -> float:
-        """The squared change of the likely candidates, in score and in place, relative to their squared scores."""
-        quantized = qdq.insert(self._model, self._groups, settings)
-        int8_images = images.run(quantized, self._spec, self._paths, self._anchors)
-        change = 0.0
-        size = 0.0
-        for floats, int8s in zip(self._float_images, int8_images, strict=True):
-            likely = take(floats, np.flatnonzero(floats[SCORES] > _LIKELY_SCORE)[:_MOST_LIKELY])
-            partners = self._partners(likely, int8s)
-            scores = likely[SCORES]
-            moved = 1 - iou(likely[BOXES], partners[BOXES])
-            detail = detail_errors(self._spec, likely, partners)
-            change += ((partners[SCORES] - scores) ** 2 + scores**2 * (moved**2 + detail**2)).sum()
-            size += (scores**2).sum()
-        return float(change / size)
-
-    def _partners(self, likely: Candidates, int8s: Candidates) -> Candidates:
-        """The candidates from the same anchors; where those are unknown or gone, the nearest boxes."""
-        likeness = iou(likely[BOXES][:, None], int8s[BOXES])
-        for name in self._anchors:
-            likeness += likely[name][:, None] == int8s[name]
-        return take(int8s, likeness.argmax(axis=1))

@@ -14,6 +14,7 @@ from pipeline.build.int8.quantizer import quantize
 from pipeline.errors import PipelineError
 from pipeline.graph import onnxfile
 from pipeline.graph.ops import gs, producer, to_graph
+from tests.build.simulation import with_wrong_rewrite
 from tests.support import DEMO, SCENES, data, photos, reference, share_found
 
 MOVES = ("Concat", "Split", "Slice", "MaxPool", "Resize")
@@ -45,9 +46,10 @@ def scales_met(tensor):
         ("yolox_nano.onnx", [], 9, 0),
     ],
 )
-def test_every_family_is_quantised_by_structure(exported, weights, flags, last, attention):
+def test_every_family_is_quantised_by_structure(exported, caplog, weights, flags, last, attention):
     model, spec = candidates_of(exported(weights, *flags))
     quantized = quantize(model, spec, Int8Options(SCENES[0].parent, calib_images=4, max_float=0, no_guard=True))
+    assert "without them" not in caplog.text
     onnx.checker.check_model(quantized, full_check=True)
     graph = gs.import_onnx(quantized)
     floats = [node for node in graph.nodes if node.op == "Conv" and isinstance(node.inputs[1], gs.Constant)]
@@ -60,6 +62,17 @@ def test_every_family_is_quantised_by_structure(exported, weights, flags, last, 
             assert all(producer(tensor, "DequantizeLinear") for tensor in node.inputs)
         for tensor in node.outputs:
             assert len(set(scales_met(tensor))) <= 1, f"{tensor.name} would need converting"
+
+
+def test_a_wrong_rewrite_is_left_out(exported, monkeypatch, caplog):
+    model, spec = candidates_of(exported(DEMO))
+    options = Int8Options(SCENES[0].parent, calib_images=4, max_float=0)
+    monkeypatch.setattr("pipeline.build.int8.quantizer.for_int8", lambda model: model)
+    without_rewrites = quantize(model, spec, options)
+    assert "without them" not in caplog.text
+    monkeypatch.setattr("pipeline.build.int8.quantizer.for_int8", with_wrong_rewrite)
+    assert quantize(model, spec, options) == without_rewrites
+    assert "without them" in caplog.text
 
 
 @pytest.mark.parametrize("weights", ["yolov8n-seg.pt", "yolo11n-pose.pt"])
