@@ -1,11 +1,6 @@
 """The TensorRT builder: an ONNX graph in, a plan out."""
 
-import logging
 import re
-import threading
-import time
-from collections.abc import Callable
-from concurrent.futures import Future, wait
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import onnx
 
 from pipeline.build.forms import Form, formed_graph
+from pipeline.build.monitor import BuildMonitor
 from pipeline.build.timing_cache import TimingCache
 from pipeline.errors import OutOfMemoryError, PipelineError, option
 from pipeline.gpu import trt
@@ -24,17 +20,11 @@ from pipeline.spec import NETWORK_NAME, Precision, Spec
 if TYPE_CHECKING:
     from pipeline.gpu.cuda import Gpu
 
-log = logging.getLogger("pipeline")
-HEARTBEAT_SECONDS = 15
 _OUT_OF_MEMORY = re.compile(r"out ?of ?memory|insufficient (workspace|memory)|bad_alloc", re.IGNORECASE)
 
 
 class BuildError(PipelineError):
     """TensorRT gave no engine, or a wrong one, for a graph in one form. Another form may do better."""
-
-
-class BuilderInterrupted(KeyboardInterrupt):
-    """Ctrl-C while TensorRT was building. It cannot be stopped, and may crash the interpreter's normal exit."""
 
 
 @dataclass(frozen=True)
@@ -90,23 +80,26 @@ def prepare(model: onnx.ModelProto, spec: Spec | None, profile: Profile, setting
 def build_plan(
     model: onnx.ModelProto, spec: Spec | None, profile: Profile, settings: Settings, gpu: "Gpu | None"
 ) -> bytes:
-    """Build a serialised engine, logging signs of life meanwhile. The arguments are those of `prepare`."""
+    """Build a serialised engine, logging its progress meanwhile. The arguments are those of `prepare`."""
     # Level 0 keeps no timings, and its empty cache would only spoil a full one.
     cache_path = settings.timing_cache if settings.opt_level else None
+    monitor = BuildMonitor()
 
     def work() -> bytes:
         with gpu.current() if gpu else nullcontext():
             builder, parsed, config = prepare(model, spec, profile, settings)
             timings = TimingCache(config, cache_path, settings.overwrite_cache) if cache_path else None
+            monitor.is_attached = trt.report_phases(config, monitor)
             plan = builder.build_serialized_network(parsed.network, config)
+            # Not after a failure: short of memory, TensorRT skips kernels that it would otherwise choose.
+            if timings and (plan is not None or monitor.is_stopping):
+                timings.save()
             if plan is None:
                 raise _failure(trt.complaint(), settings)
             trt.complaint()  # about tactics that it skipped, which would be given as the reason for a later failure
-            if timings:
-                timings.save()
             return bytes(plan)
 
-    return _with_heartbeat(work)
+    return monitor.run(work)
 
 
 def _failure(reason: str, settings: Settings) -> PipelineError:
@@ -148,25 +141,3 @@ def _parse(builder: Any, model: onnx.ModelProto, weakly_typed: bool) -> ParsedNe
         f"TensorRT {trt.api().__version__} cannot read this graph ({reason}). If an operator comes from a plugin, "
         f"load that with {option('plugin')}."
     )
-
-
-def _with_heartbeat(work: Callable[[], bytes]) -> bytes:
-    """Run `work` on a thread of its own, so that this one can report and answer Ctrl-C."""
-    outcome: Future[bytes] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    start = time.monotonic()
-    thread = threading.Thread(target=run, daemon=True)  # an executor's thread would hold up the exit for minutes
-    thread.start()
-    try:
-        while wait([outcome], HEARTBEAT_SECONDS).not_done:
-            minutes, seconds = divmod(round(time.monotonic() - start), 60)
-            log.info("Still building after %d:%02d", minutes, seconds)
-    except KeyboardInterrupt:
-        raise BuilderInterrupted from None
-    return outcome.result()

@@ -55,7 +55,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from pipeline.build.builder import BuilderInterrupted
+    from pipeline.build.monitor import BuilderInterrupted
     from pipeline.build.workflow import build_engine
     from pipeline.models.discover import model_for
 
@@ -85,5 +85,5 @@ def run(args: argparse.Namespace) -> int:
             )
     except BuilderInterrupted:
         log.error("interrupted")
-        os._exit(130)  # the builder is still running, and would crash a normal exit
+        os._exit(130)  # the builder may still be running, and would crash a normal exit
     return 0

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from pipeline.environment import driver_cuda, is_jetson, providers
 from pipeline.errors import PipelineError, install_command, require
@@ -173,6 +173,37 @@ def new_config(builder: Any) -> Any:
         config.set_tactic_sources(1 << int(sources.EDGE_MASK_CONVOLUTIONS) | 1 << int(sources.JIT_CONVOLUTIONS))
         config.set_preview_feature(trt.PreviewFeature.PROFILE_SHARING_0806, True)
     return config
+
+
+class PhaseListener(Protocol):
+    """What is told of a build's phases, which nest. It is called on the builder's threads."""
+
+    def phase_start(self, phase: str, steps: int) -> None: ...
+
+    def step_complete(self, phase: str, step: int) -> bool:
+        """Returns whether the build should go on."""
+
+    def phase_finish(self, phase: str) -> None: ...
+
+
+def report_phases(config: Any, listener: PhaseListener) -> bool:
+    """Make the builder call `listener`. False before version 10, which cannot."""
+    trt = api()
+    if _version(trt) < (10, 0):
+        return False
+
+    class Monitor(trt.IProgressMonitor):  # type: ignore[name-defined]
+        def phase_start(self, phase: str, _parent: str | None, steps: int) -> None:
+            listener.phase_start(phase, steps)
+
+        def step_complete(self, phase: str, step: int) -> bool:
+            return listener.step_complete(phase, step)
+
+        def phase_finish(self, phase: str) -> None:
+            listener.phase_finish(phase)
+
+    config.progress_monitor = Monitor()  # the config keeps it alive
+    return True
 
 
 def allow_int8(config: Any) -> None:

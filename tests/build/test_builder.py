@@ -85,7 +85,7 @@ def test_only_a_detector_gets_our_network_name(exported, api):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # TensorRT-RTX takes a timing cache, but puts nothing in
 def test_a_build_keeps_its_timing_cache_and_shows_signs_of_life(exported, api, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("pipeline.build.builder.HEARTBEAT_SECONDS", 0.05)
+    monkeypatch.setattr("pipeline.build.monitor.HEARTBEAT_SECONDS", 0.05)
     model, spec = candidates(exported(DEMO, "--nms", "runtime"))
     cache, profile = tmp_path / "new" / "timings", profile_for(model, spec, 2, {})
     for damage in (False, False, True):

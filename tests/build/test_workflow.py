@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from pipeline import PipelineError
-from pipeline.build import attempts, builder, workflow
+from pipeline.build import attempts, builder, monitor, workflow
 from pipeline.build.workflow import build_engine
 from pipeline.cli import main
 from pipeline.files import sha256
@@ -153,9 +153,9 @@ def test_an_interrupted_build_is_an_exception_and_not_an_exit(model, gpu, monkey
         raise KeyboardInterrupt
 
     monkeypatch.setattr(builder, "prepare", interrupted)  # so that no real builder is left running
-    monkeypatch.setattr(builder, "wait", interrupted)
+    monkeypatch.setattr(monitor, "wait", interrupted)
     before = files()
-    with pytest.raises(builder.BuilderInterrupted):
+    with pytest.raises(monitor.BuilderInterrupted):
         build_engine(model)
     assert files() == before
 
