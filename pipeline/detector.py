@@ -292,7 +292,7 @@ class Detector:
         A `copy` holds only the pixels that the model needs, unless it is to be `whole`.
         """
         if isinstance(item, str):
-            if ":/" in item and not is_live(item) and holds_url(item):
+            if ":" in item and not is_live(item) and holds_url(item):
                 return Failure(public_name(item), _NO_SUCH_URL)
             if is_video(item):
                 return VideoSource(item)
@@ -327,7 +327,8 @@ class Detector:
         from pipeline.video.feed import open_feeds
 
         gpu = None if self._options.decoder == "cpu" else self._open().gpu
-        return open_feeds(names, gpu=gpu, bit_depth=self._options.bit_depth, **video._asdict())
+        bit_depth = self._options.bit_depth
+        return open_feeds(names, gpu=gpu, bit_depth=bit_depth, check_open=self._queue.check_open, **video._asdict())
 
 
 class _Work(NamedTuple):

@@ -269,7 +269,7 @@ def test_records_have_the_fields_that_detect_writes(text):
 @pytest.mark.usefixtures("folder")
 @each("yaml")
 def test_datasets_are_read(text):
-    from pipeline.evaluation.evaluate import read_dataset
+    from pipeline.evaluation.reading import read_dataset
 
     shutil.copytree("photos", "images/val")
     Path("images/val/street.txt").write_text("1 0.5 0.5 0.2 0.2")

@@ -1,6 +1,6 @@
 """From video sources to batches of frames."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from typing import TYPE_CHECKING, Protocol
 
@@ -40,6 +40,7 @@ def open_feeds(
     gpu: "Gpu | None",
     bit_depth: int | None = None,
     start_filter: StartFilter | None = None,
+    check_open: Callable[[], None] = lambda: None,
 ) -> Iterator[Feed]:
     """Yield a feed for each run of sources of one kind: video files, animations, or streams and webcams.
 
@@ -52,6 +53,7 @@ def open_feeds(
         gpu: where NVDEC decodes, or None for the CPU.
         bit_depth: the bits in use in the 16-bit samples of a TIFF's pages.
         start_filter: gives a function for each file, which `in_order` applies to its results.
+        check_open: called now and then while all cameras are silent. It ends the wait by raising.
 
     Raises:
         PipelineError: a source needs PyAV, which is not installed.
@@ -68,6 +70,6 @@ def open_feeds(
         from pipeline.video.reader import VideoReader
 
         if kind is Kind.LIVE:
-            yield Cameras(group, stride, keep_frames)
+            yield Cameras(group, stride, keep_frames, check_open)
         else:
             yield Recordings(group, VideoReader(stride, keep_frames, gpu).read, at_once, start_filter)

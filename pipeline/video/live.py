@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import chain
@@ -31,6 +31,7 @@ log = logging.getLogger("pipeline")
 SHORTEST_PAUSE = 0.1  # before a stream that dropped is tried again
 LONGEST_PAUSE = 2.0
 CLOSE_TIMEOUT = 1.0
+_CHECK_INTERVAL = 0.25
 
 # A live playlist's frames come a segment at a time. Each waits for the detector for this share of the time that it is
 # shown, which leaves the rest for downloading and decoding.
@@ -195,11 +196,15 @@ class Cameras:
 
     live = True
 
-    def __init__(self, sources: Iterable[str], stride: int, keep_frames: bool) -> None:
+    def __init__(
+        self, sources: Iterable[str], stride: int, keep_frames: bool, check_open: Callable[[], None] = lambda: None
+    ) -> None:
         self._keep_frames = keep_frames
+        self._check_open = check_open
         self._stop = Event()
         self._changed = Condition()
-        self._cameras = deque(_Camera(source, stride, self._stop, self._changed) for source in sources)
+        distinct = dict.fromkeys(sources)  # twice under one name, a camera's objects would be counted twice
+        self._cameras = deque(_Camera(source, stride, self._stop, self._changed) for source in distinct)
         self._converters = ThreadPoolExecutor(cores(), "pipeline-video")
         self._threads = [camera.thread for camera in self._cameras]
         for thread in self._threads:
@@ -213,7 +218,8 @@ class Cameras:
     def batches(self, size: int) -> Iterator[list[Frame | Failure]]:
         while True:
             with self._changed:
-                self._changed.wait_for(self._has_news)
+                while not self._changed.wait_for(self._has_news, _CHECK_INTERVAL):
+                    self._check_open()
                 chosen = [camera for camera in self._cameras if camera.pending][:size]
                 if not chosen or self._stop.is_set():
                     return

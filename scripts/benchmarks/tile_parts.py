@@ -280,9 +280,9 @@ def memory(setup: Setup) -> Figures:
 def _score(setup: Setup, labels: Path, images: Path | None, detect: Callable[[list[str]], Iterable[Any]]) -> Figures:
     """The figures of `eval`, for the detections of either side."""
     from pipeline.evaluation.categories import choose_categories, match_classes
-    from pipeline.evaluation.evaluate import read_dataset
     from pipeline.evaluation.operating import ConfRange
     from pipeline.evaluation.predictions import Prediction
+    from pipeline.evaluation.reading import read_dataset
     from pipeline.evaluation.score import score
 
     dataset = read_dataset(labels, images)

@@ -78,10 +78,11 @@ def test_options_may_be_numpys_numbers(detect):
 
 
 @FORMATS
-def test_a_misspelt_url_gets_one_error_record_and_its_password_is_written_nowhere(detect, name):
+@pytest.mark.parametrize("scheme", ["rtsp:/", "rtsp//", ""])
+def test_a_misspelt_url_gets_one_error_record_and_its_password_is_written_nowhere(detect, name, scheme):
     options = {"format": name, "out": "out", "draw": "drawn", "crops": "crops"}
     for resume in (False, False, True):
-        assert detect("in", "rtsp:/admin:hunter2@127.0.0.1/live", resume=resume, **options).failed == 1
+        assert detect("in", f"{scheme}admin:hunter2@127.0.0.1/live", resume=resume, **options).failed == 1
     assert sorted(files("drawn")) == [scene.name for scene in SCENES[:3]]
     assert not any(b"hunter2" in path.read_bytes() for path in Path().rglob("*") if path.is_file())
 

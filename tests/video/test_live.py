@@ -1,4 +1,5 @@
 import socket
+import threading
 import time
 from contextlib import ExitStack, closing
 from itertools import count, islice, pairwise
@@ -10,7 +11,7 @@ import cv2
 import pytest
 
 from pipeline import Detector
-from pipeline.errors import ImageError
+from pipeline.errors import ImageError, PipelineError
 from pipeline.results import Failure
 from pipeline.video import CameraLost, download, live, opening
 from pipeline.video.container import Video
@@ -77,6 +78,22 @@ def test_a_slow_detector_misses_no_outage_and_is_told_of_each_return(pictures, e
             time.sleep(0.7)
     assert [event["event"] for event in events] == ["lost", "back", "lost", "back", "lost"]
     assert events[1]["seconds"] == pytest.approx(events[1]["time"] - events[0]["time"])
+
+
+def test_closing_the_detector_ends_a_stream_whose_cameras_are_all_away(pictures, exported):
+    with Detector(exported(DEMO)) as detector, closing(Camera(pictures, range(24))) as camera:
+        stream = detector.stream(camera.url)
+        next(result for result in stream if isinstance(result, CameraLost))
+        threading.Timer(0.1, detector.close).start()
+        with pytest.raises(PipelineError, match="is closed"):
+            next(stream)
+
+
+def test_a_camera_that_is_named_twice_is_read_once(tmp_path):
+    with closing(
+        WebServer(*[in_pieces(write(tmp_path / "a.mp4", 5, container={"movflags": "faststart"}))] * 2)
+    ) as server:
+        assert [frame.number for frame in read(server.url, server.url)] == [0, 1, 2, 3, 4]
 
 
 def test_cameras_take_turns_when_they_do_not_fit_in_a_batch(pictures):
