@@ -8,6 +8,7 @@ writers only append, and a crash tears one line at most. Files are known by size
 keeps. Whatever goes wrong with a manifest makes a file somebody else's, never ours.
 """
 
+import json
 import logging
 import os
 from collections.abc import Callable, Iterable
@@ -17,7 +18,7 @@ from typing import BinaryIO, NamedTuple
 
 from pipeline.errors import PipelineError, naming, option
 from pipeline.files import identity, is_regular, lock, sha256, write_atomic
-from pipeline.text import from_json, to_json
+from pipeline.text import to_json
 
 MANIFEST = ".pipeline-outputs"
 LINK = "link"  # in place of a hash. A link holds no data, so it stays ours for as long as it is a link
@@ -228,7 +229,7 @@ def _parse(data: bytes) -> dict[str, Entry]:
         return entries
     for line in lines:
         with suppress(ValueError, TypeError, RecursionError):  # torn by a crash
-            name, size, digest, origins = from_json(line)
+            name, size, digest, origins = json.loads(line)
             if size == _GONE:
                 entries.pop(name, None)
             elif isinstance(name, str) and _stays_inside(name):

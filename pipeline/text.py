@@ -33,19 +33,11 @@ def read_yaml(path: Path) -> Any:
 
 
 def to_json(value: object) -> bytes:
-    """Compact JSON in UTF-8. Bytes of a file name that are not UTF-8 become escapes, which `from_json` reads back."""
+    """Compact JSON in UTF-8. Bytes of a file name that are not UTF-8 become escapes, which `json.loads` reads back."""
     try:
         return orjson.dumps(value)
     except TypeError:  # it takes neither those nor NumPy's numbers
         return json.dumps(value, separators=(",", ":"), default=methodcaller("item")).encode()
-
-
-def from_json(data: bytes) -> Any:
-    """Parse what `to_json` wrote. Raises `ValueError` or `RecursionError` for what is not JSON."""
-    try:
-        return orjson.loads(data)
-    except ValueError:
-        return json.loads(data)
 
 
 def printable(text: str) -> str:

@@ -4,13 +4,13 @@ Its first line describes the job. JSON Lines results say by themselves what is d
 goes on with a line for each result that says where the results file then ended.
 """
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from pipeline.errors import PipelineError, option
 from pipeline.outputs.records import json_line
-from pipeline.text import from_json
 
 FORMAT = 2
 
@@ -127,7 +127,7 @@ def _parse(line: bytes) -> dict[str, Any] | None:
     if not line.endswith(b"\n"):
         return None
     try:
-        value = from_json(line)
+        value = json.loads(line)
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None

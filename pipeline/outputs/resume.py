@@ -1,6 +1,7 @@
 """What a resumed job keeps of its earlier runs, and what it has yet to do. Nothing here changes a file."""
 
 import errno
+import json
 import logging
 import os
 from collections import Counter
@@ -14,7 +15,7 @@ from pipeline.errors import option
 from pipeline.outputs.folders import source_of
 from pipeline.outputs.journal import Header, Step, cannot_resume, journal_path, read_header, read_steps
 from pipeline.results import Failure
-from pipeline.text import from_json, to_json
+from pipeline.text import to_json
 from pipeline.video import is_video
 
 log = logging.getLogger("pipeline")
@@ -167,7 +168,7 @@ def _matching_header(results: Path, job: dict[str, Any]) -> Header | None:
     header = read_header(results)
     if header is None:
         raise cannot_resume(results, f"{journal.name} is damaged or from another version")
-    described = from_json(to_json(job))
+    described = json.loads(to_json(job))
     for key in described | header.job:  # an option that is not used may be left out
         then = header.job.get(key)
         now = described.get(key)

@@ -65,7 +65,7 @@ class DetectEndpoint:
         body = await self._bodies.read(receive)
         source = None
         try:
-            upload = find_upload(body, headers)
+            upload = await find_upload(body, headers)
             source = upload.name
             found = await self._detect(upload.data, query)
         except Refusal as refusal:

@@ -94,6 +94,7 @@ class WebServer(uvicorn.Server):
             timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         )
         super().__init__(config)
+        logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # the client is told of its bad form
         self._idle: dict[Any, Any] = {}  # the connections that were idle at the last look, with their last request
 
     def stop(self) -> None:

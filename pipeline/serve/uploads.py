@@ -15,6 +15,8 @@ from pipeline.serve.forms import FIELD, file_in_form
 from pipeline.serve.options import Limits
 from pipeline.serve.replies import Headers, Refusal, try_later
 
+_SMALL_FORM_BYTES = 1_000_000  # a larger form could hold the event loop up while it is parsed
+
 
 class Upload(NamedTuple):
     data: bytes
@@ -73,12 +75,14 @@ class BodyReader:
         return Refusal(413, f"the body is over the limit of {limit}. Scale the image down, or save it as JPEG")
 
 
-def find_upload(body: bytes, headers: Headers) -> Upload:
+async def find_upload(body: bytes, headers: Headers) -> Upload:
     """The image in a body: the field `file` of a multipart form, or else the body itself, whatever its stated type."""
     content_type = headers.get(b"content-type", b"")
     if content_type[:10].lower() != b"multipart/":
         return Upload(body)
-    return Upload(*file_in_form(body, content_type))
+    if len(body) <= _SMALL_FORM_BYTES:
+        return Upload(*file_in_form(body, content_type))
+    return Upload(*await run_in_threadpool(file_in_form, body, content_type))
 
 
 async def check_picture(data: bytes, limits: Limits) -> None:
