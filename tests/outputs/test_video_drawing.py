@@ -1,5 +1,6 @@
 import errno
 import os
+import resource
 import subprocess
 import sys
 from contextlib import closing
@@ -197,3 +198,14 @@ def test_a_live_drawing_plays_after_a_signal(tmp_path, exported, signal):
     assert len(numbers_in(path)) >= (30 if signal == SIGKILL else 60)
     with av.open(str(path)) as video:
         assert video.streams.video[0].sample_aspect_ratio == 2
+
+
+def test_a_drawing_that_cannot_grow_is_one_message_that_says_where(exported, tmp_path):
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+    clip = write(tmp_path / "clip.mp4", 400)
+    words = ["-m", "pipeline", "detect", clip, "--model", exported(DEMO), "--draw", tmp_path / "drawn"]
+    done = subprocess.run([sys.executable, *words], capture_output=True, text=True, preexec_fn=limit_file_size)
+    assert done.returncode == 2 and "Traceback" not in done.stderr
+    assert str(tmp_path / "drawn") in done.stderr and done.stderr.endswith(".mp4: File too large\n")
