@@ -371,8 +371,7 @@ def _expanded(inputs: Iterable[Any]) -> Iterator[Any]:
                 yield item
                 continue
             item = os.fsdecode(item)
-        has_wildcard = "*" in item or "?" in item or "[" in item  # quicker than a regular expression
-        if not has_wildcard and item.lower().endswith(sources.IMAGE_SUFFIXES):
+        if sources.is_plain_image_name(item):
             yield item
         else:
             yield from sources.find([item]).inputs or [Failure(item, "it holds no image or video. Name another folder")]

@@ -216,7 +216,8 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 def is_plain_image_name(path: str) -> bool:
     """Whether a name says by itself that it is one image, and no folder or glob."""
-    return path.lower().endswith(IMAGE_SUFFIXES) and not _WILDCARD.search(path)
+    has_wildcard = "*" in path or "?" in path or "[" in path  # quicker than a regular expression
+    return not has_wildcard and path.lower().endswith(IMAGE_SUFFIXES)
 
 
 def as_file(path: str) -> str:
