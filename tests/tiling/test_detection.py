@@ -1,7 +1,11 @@
 """`Detector(tile=...)` on both back ends, with the demo model on a drawn picture."""
 
 import io
+import json
+import subprocess
+import sys
 import tracemalloc
+from contextlib import closing
 
 import cv2
 import numpy as np
@@ -10,10 +14,11 @@ import simplejpeg
 from PIL import Image
 
 from pipeline import Detector
-from pipeline.backends import tiled
+from pipeline.backends import open_backend, tiled
+from pipeline.backends.base import BackendOptions
 from pipeline.errors import ImageError
 from pipeline.results import Failure
-from tests.support import DEMO, assert_same, data, iou
+from tests.support import DEMO, ROOT, assert_same, data, iou
 from tests.video import clips
 
 WIDTH = 760
@@ -95,13 +100,42 @@ def test_every_kind_of_input_keeps_its_place_and_its_pixels(detector, drawing, t
             assert_finds(found, labels)
 
 
-def test_callers_that_share_a_run_keep_their_own_classes_and_pixels(detector, drawing):
+def test_submitted_pictures_keep_their_own_classes_and_pixels(detector, drawing):
     pixels, labels = drawing
     buffer = pixels.copy()
     futures = [detector.submit(buffer, classes=classes) for classes in [0, [0, 1]] * 4]
     buffer[:] = 0
     for future, expected in zip(futures, [labels[labels[:, 4] == 0], labels] * 4, strict=True):
         assert_finds(future.result(), expected)
+
+
+def test_pictures_that_share_launches_keep_their_own_classes(demo_model, drawing):
+    pixels, labels = drawing
+    min_scores = np.where([[1, 0, 0, 0], [0, 0, 1, 0], [1, 1, 0, 0]], 0.5, np.inf).astype(np.float32)
+    with closing(open_backend(demo_model, BackendOptions(tile=True, batch=5))) as backend:
+        found = backend.run([pixels, b"no image", pixels], min_scores, alone=True)
+    assert_finds(found.image(0), labels[labels[:, 4] == 0])
+    assert isinstance(found.image(1), Failure)
+    assert_finds(found.image(2), labels)
+
+
+def test_a_thread_that_outlives_the_main_one_can_use_tiles(exported, drawing):
+    pixels, labels = drawing
+    program = """if True:
+        import sys, threading
+        from pipeline import Detector
+        detector = Detector(sys.argv[1], tile=True, conf=0.5, batch=2)
+        picture = sys.stdin.buffer.read()
+        def detect():
+            threading.main_thread().join()
+            print([len(found) for found in detector([picture] * 2)])
+        detector([picture])
+        threading.Thread(target=detect).start()
+    """
+    words = [sys.executable, "-c", program, exported(DEMO)]
+    done = subprocess.run(words, cwd=ROOT, input=jpeg(pixels), capture_output=True, timeout=900)
+    assert done.stdout, done.stderr.decode()
+    assert json.loads(done.stdout) == [len(labels)] * 2
 
 
 def test_video_frames_are_tiled(detector, drawing, tmp_path):

@@ -1,7 +1,6 @@
 """The ONNX Runtime back end. It runs a graph up to its candidates and does the tail's work in NumPy."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -18,6 +17,7 @@ from pipeline.backends.inputs import copy_image, load_image
 from pipeline.backends.masks import trace_on_cpu
 from pipeline.backends.nms import Candidates, select_batch
 from pipeline.backends.onnxruntime.cropping import MIN_SCORE, crop_branches
+from pipeline.backends.onnxruntime.threads import LastingPool
 from pipeline.backends.request import apply_options, users_max_det
 from pipeline.backends.tiled import TiledRun, Tiler
 from pipeline.concurrency import cores
@@ -51,7 +51,7 @@ class OnnxBackend:
         self.group = self.batch
         self.workers = min(cores(), 16)  # an image for each core is faster than all cores on each image
         self._bit_depth = options.bit_depth
-        self._tile_threads = ThreadPoolExecutor(self.workers, "pipeline-tile")  # they start when they are needed
+        self._tile_threads = LastingPool(self.workers, "pipeline-tile")  # they start when they are needed
         self._tiler = None
         tiling = Tiling.from_options(spec.canvas, options.tile, options.tile_overlap)
         if tiling:
