@@ -5,7 +5,7 @@ import math
 import os
 import pickle
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,12 @@ from typing import Any
 from pipeline import errors
 from pipeline.cluster.checks import Devices, check_address, choose_gpus
 from pipeline.cluster.connection import connected
-from pipeline.cluster.stores import File, Input, expand
+from pipeline.cluster.stores import File, Input, Sources, expand
 from pipeline.cluster.worker import Worker, WorkerSettings
 from pipeline.errors import PipelineError, require
 from pipeline.models.cache import runnable_model
 from pipeline.models.files import is_engine
-from pipeline.results import Failure, Result
+from pipeline.results import Result
 from pipeline.spec import sidecar_path
 
 log = logging.getLogger("pipeline")
@@ -31,7 +31,7 @@ _RETRIES = 5  # of a task whose worker died; Ray's default would retry a file th
 
 
 def stream(
-    sources: Iterable[str | os.PathLike[str] | Failure],
+    sources: Sources,
     model: str | os.PathLike[str],
     detector_options: dict[str, Any] | None = None,
     devices: Devices = "all",
@@ -45,7 +45,8 @@ def stream(
     """Yield what `Detector(model, **detector_options).stream(sources)` does, from a `Detector` on each GPU.
 
     Args:
-        sources: files, and URIs of objects or folders in any store that pyarrow reads, such as s3://bucket/photos.
+        sources: one or many of: files, folders, globs, and URIs of objects or folders in any store that pyarrow reads,
+            such as s3://bucket/photos.
         model: as for `Detector`. An ONNX file gets one CPU worker on each machine. See `model_for_workers`.
         detector_options: keywords for each `Detector`, such as {"conf": 0.5}.
         devices: "all", or the numbers of this machine's GPUs.
@@ -144,8 +145,7 @@ def _dataset(
     context.execution_options.preserve_order = True
     context.enable_progress_bars = False
     context.print_on_execution_start = False
-    if any(_is_video(task[0]) for task in tasks):
-        context.execution_no_progress_timeout_s = -1  # a long video is one long task
+    context.execution_no_progress_timeout_s = -1  # a video, or large pictures in tiles, can make a task take hours
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # no other way bounds the retries
         return dataset.map_batches(

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -11,7 +11,7 @@ from pipeline import video
 from pipeline.errors import PipelineError, require
 from pipeline.images.decode import MAX_BYTES
 from pipeline.results import Failure
-from pipeline.sources import IMAGE_SUFFIXES
+from pipeline.sources import IMAGE_SUFFIXES, find, is_plain_image_name
 
 _PASSWORD = re.compile(r"\w+://[^/:]*:(?!\d+/)[^@]*@")  # a colon that starts no port, and then an "@"
 
@@ -24,14 +24,17 @@ class File(NamedTuple):
 
 
 Input = File | Failure
+Sources = Iterable[str | os.PathLike[str] | Failure] | os.PathLike[str]
 
 
-def expand(sources: Iterable[str | os.PathLike[str] | Failure]) -> list[Input]:
-    """Make paths absolute, and list what the URIs of stores hold.
+def expand(sources: Sources) -> list[Input]:
+    """Make paths absolute, and list what folders, globs and the URIs of stores hold.
 
     Raises:
         PipelineError: a source is a stream, a store cannot be listed, or there are only failures.
     """
+    if isinstance(sources, str | os.PathLike):
+        sources = [sources]
     inputs: list[Input] = []
     working_folder = Path.cwd()
     for entry in sources:
@@ -45,7 +48,7 @@ def expand(sources: Iterable[str | os.PathLike[str] | Failure]) -> list[Input]:
         if "://" in source and not os.path.lexists(source):
             inputs += _list_store(source)
         else:
-            inputs.append(File(source, str(working_folder / source), video.is_video(source)))
+            inputs += _list_disk(source, working_folder)
     failures = [entry for entry in inputs if isinstance(entry, Failure)]
     if inputs and len(failures) == len(inputs):
         raise PipelineError(f"{failures[0].source}: {failures[0].error}")
@@ -70,6 +73,18 @@ def fetch(entry: Input) -> str | bytes | Failure:
 def unreadable(entry: File, error: OSError) -> Failure:
     """The result for an object that a worker cannot read."""
     return Failure(entry.source, f"cannot read it ({error}). Check the workers' access to the store")
+
+
+def _list_disk(source: str, working_folder: Path) -> Iterator[Input]:
+    """A file, or those of a folder or a glob. A worker counts on one result for each image that it is given."""
+    found: list[str | Failure] = [source] if is_plain_image_name(source) else find([source]).inputs
+    if not found:
+        yield Failure(source, "it holds no image or video. Name another folder")
+    for entry in found:
+        if isinstance(entry, Failure):
+            yield entry
+        else:
+            yield File(entry, str(working_folder / entry), video.is_video(entry))
 
 
 def _list_store(uri: str) -> list[Input]:

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -145,9 +146,25 @@ def test_a_python_caller_keeps_its_environment_and_reads_its_own_spelling(model,
     assert failed.startswith("True True") and "with bit_depth" in failed
 
 
-@pytest.fixture(scope="module")
+def test_a_folder_in_tiles_runs_however_long_a_task_takes(model, tmp_path):
+    for scene in SCENES[:2]:
+        (tmp_path / scene.name).symlink_to(scene)
+    program = """if True:
+        import json, sys, ray.data
+        from pipeline import cluster
+        ray.data.DataContext.get_current().execution_no_progress_timeout_s = 0.01  # in place of Ray's half an hour
+        for result in cluster.stream(sys.argv[2], sys.argv[1], {"tile": True}):
+            print(json.dumps(result.to_dict()))
+    """
+    words = [sys.executable, "-c", program, model, tmp_path]
+    done = subprocess.run(words, cwd=ROOT, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr
+    assert_same(records(done), alone(model, tmp_path, tile=True))
+
+
+@pytest.fixture
 def two_machines():
-    """The address of a cluster of two nodes. It is used from other processes, which inherit its token."""
+    """The address of a cluster of two nodes. While it lasts, new processes inherit its token, and see no GPU."""
     from ray.cluster_utils import Cluster
 
     with starting_privately():
@@ -205,6 +222,20 @@ def test_what_cannot_run_is_refused_before_ray_starts(model, bucket):
         ]:
             with pytest.raises(PipelineError, match=cause):
                 cluster.stream(sources, model, {}, devices, cluster_address)
+
+
+def test_folders_and_globs_are_listed_before_the_work_is_shared_out(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("day", "empty"):
+        (tmp_path / folder).mkdir()
+    for name in ("a.jpg", "b[1].jpg", "c.mp4", "notes.txt"):
+        (tmp_path / "day" / name).touch()
+    files = [stores.File(f"day/{name}", str(tmp_path / "day" / name), False) for name in ("a.jpg", "b[1].jpg")]
+    video = stores.File("day/c.mp4", str(tmp_path / "day/c.mp4"), True)
+    assert stores.expand(["day"]) == stores.expand("day") == stores.expand(Path("day")) == [*files, video]
+    assert stores.expand(["day/*.jpg"]) == stores.expand(["day/a.jpg", "day/b[1].jpg"]) == files
+    failures = stores.expand(["day/a.jpg", "empty", "day/*.png"])[1:]
+    assert [(failure.source, bool(failure.error)) for failure in failures] == [("empty", True), ("day/*.png", True)]
 
 
 def test_a_video_is_a_task_of_its_own():
