@@ -17,7 +17,7 @@ from pipeline.images import decode
 from pipeline.images.formats import identify
 from pipeline.images.jpeg import MAX_PIXELS
 from pipeline.images.pictures import DeviceImage, Frame
-from pipeline.results import BatchResult, ImageRows
+from pipeline.results import BatchResult, Detections, ImageRows
 from pipeline.tiling.grid import Tiling, lay_grid
 from pipeline.tiling.merge import merge_views
 from pipeline.tiling.views import cut
@@ -47,9 +47,13 @@ class Tiler:
         batch: the most views in a launch.
         agnostic: detections of different classes may be one object.
         threads: on which pictures are decoded, and launches run, side by side.
+        has_limit: the user set `max_det`, which classes that are not wanted must not use up.
     """
 
-    def __init__(self, tiling: Tiling, batch: int, agnostic: bool, bit_depth: int | None, threads: Executor) -> None:
+    def __init__(
+        self, tiling: Tiling, batch: int, agnostic: bool, bit_depth: int | None, threads: Executor, has_limit: bool
+    ) -> None:
+        self._has_limit = has_limit
         self._tiling = tiling
         self._batch = batch
         self._agnostic = agnostic
@@ -91,6 +95,10 @@ class Tiler:
         min_scores = run.min_scores
         if len(min_scores) > 1:
             min_scores = min_scores[list(grids)].repeat([len(grid.views) for grid in grids.values()], axis=0)
+        wanted = np.isfinite(min_scores)
+        if not (self._has_limit or self._agnostic):
+            # A tile can overrule the shrunken picture with any class, so all are sought.
+            min_scores = np.where(wanted, min_scores, min_scores.min(axis=1, keepdims=True))
 
         planned = list(launches(views, self._batch))
 
@@ -103,7 +111,8 @@ class Tiler:
         start = 0
         for index, grid in grids.items():
             stop = start + len(grid.views)
-            run.parts.append(([index], merge_views(found, rows[start:stop], grid, self._agnostic)))
+            own = wanted[start if len(wanted) > 1 else 0]
+            run.parts.append(([index], _of_classes(merge_views(found, rows[start:stop], grid, self._agnostic), own)))
             start = stop
 
     def _in_groups(self, items: list[Any], indices: Iterable[int]) -> Iterable[tuple[list[int], int]]:
@@ -148,6 +157,16 @@ class Tiler:
         apply = self._threads.map if len(group) > 1 else map
         decoded = zip(group, apply(decode_one, group), strict=True)
         return [(index, pixels) for index, pixels in decoded if pixels is not None]
+
+
+def _of_classes(picture: BatchResult, wanted: np.ndarray) -> BatchResult:
+    """One picture's result without the classes that are not `wanted`."""
+    if wanted.all():
+        return picture
+    kept = cast(Detections, picture.image(0))[wanted[picture.class_id]]
+    rows = ImageRows(0, len(kept), kept.width, kept.height, kept.truncated)
+    arrays = (kept.xyxy, kept.confidence, kept.class_id, kept.keypoints, kept.corners)
+    return BatchResult(picture.names, [rows], *arrays, kept.rle)
 
 
 def _upright_size(pixels: np.ndarray | DeviceImage) -> tuple[int, int]:

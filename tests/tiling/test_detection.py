@@ -138,6 +138,11 @@ def test_a_thread_that_outlives_the_main_one_can_use_tiles(exported, drawing):
     assert json.loads(done.stdout) == [len(labels)] * 2
 
 
+def test_a_class_that_is_left_out_does_not_pass_for_another(detector, drawing):
+    pixels, labels = drawing
+    assert_finds(detector(pixels, classes="square"), labels[labels[:, 4] == 1])
+
+
 def test_video_frames_are_tiled(detector, drawing, tmp_path):
     pixels, labels = drawing
     clips.write(tmp_path / "clip.mp4", [pixels] * 3)

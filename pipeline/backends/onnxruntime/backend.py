@@ -55,7 +55,9 @@ class OnnxBackend:
         self._tiler = None
         tiling = Tiling.from_options(spec.canvas, options.tile, options.tile_overlap)
         if tiling:
-            self._tiler = Tiler(tiling, self.batch, self.thresholds.agnostic, options.bit_depth, self._tile_threads)
+            agnostic = self.thresholds.agnostic
+            has_limit = users_max_det(spec, options) is not None
+            self._tiler = Tiler(tiling, self.batch, agnostic, options.bit_depth, self._tile_threads, has_limit)
         self._users_max_det = users_max_det(spec, options)
         self._candidate_count = _FIRST_CANDIDATES
         self._model = crop_branches(onnxfile.detach_tail(model, spec))

@@ -76,7 +76,8 @@ class TensorRTBackend:
         tiling = Tiling.from_options(self.spec.canvas, options.tile, options.tile_overlap)
         if tiling:
             agnostic = self.thresholds.agnostic
-            self._tiler = Tiler(tiling, self._launch_size, agnostic, options.bit_depth, self._cpu_decoders)
+            has_limit = limit is not None
+            self._tiler = Tiler(tiling, self._launch_size, agnostic, options.bit_depth, self._cpu_decoders, has_limit)
             self.batch = self.group = _TILED_PICTURES
         decoder = "the CPU"
         if self._codec:
