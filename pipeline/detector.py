@@ -228,7 +228,9 @@ class Detector:
     def __enter__(self) -> "Detector":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is KeyboardInterrupt and self._backend is not None:
+            self._backend.interrupt()
         self.close()
 
     def _open(self) -> Backend:

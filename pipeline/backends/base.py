@@ -80,6 +80,9 @@ class Backend(Protocol):
     def warm_up(self, all_sizes: bool = False) -> None:
         """Do now what the first calls to `run` side by side would: with full batches, or with those of any size."""
 
+    def interrupt(self) -> None:
+        """Let the calls to `run` that would take long fail soon. Only `close` may follow."""
+
     def close(self) -> None: ...
 
 

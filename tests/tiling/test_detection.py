@@ -167,6 +167,13 @@ def test_the_limit_on_objects_counts_for_each_tile(demo_model, drawing):
     assert not found.truncated
 
 
+def test_ctrl_c_does_not_wait_for_the_remaining_tiles(exported):
+    with pytest.raises(KeyboardInterrupt), Detector(exported(DEMO), tile=32) as detector:
+        future = detector.submit(np.zeros((2000, 2000, 3), np.uint8))
+        raise KeyboardInterrupt
+    assert "interrupted" in str(future.exception())
+
+
 def test_a_picture_with_too_many_tiles_fails_alone(demo_model):
     with Detector(demo_model, tile=32, tile_overlap=0.9) as detector:
         with pytest.raises(ImageError, match="tiles, over the limit"):

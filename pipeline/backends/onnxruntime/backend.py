@@ -64,6 +64,7 @@ class OnnxBackend:
         _make_candidate_count_an_input(self._model)
         self._sessions = {cores(): open_session(self._model)}  # by their number of threads
         self._sessions_lock = threading.Lock()
+        self._interrupted = False
 
     def run(
         self, items: list[Any], min_scores: np.ndarray, alone: bool, stage_ended: StageEnded | None = None
@@ -96,6 +97,9 @@ class OnnxBackend:
     def warm_up(self, all_sizes: bool = False) -> None:
         self._session(alone=False)
 
+    def interrupt(self) -> None:
+        self._interrupted = True
+
     def close(self) -> None:
         self._tile_threads.shutdown()
         self._sessions.clear()
@@ -104,6 +108,8 @@ class OnnxBackend:
         """The tiles of all calls share one thread for each core, so that even a single picture keeps them busy."""
 
         def infer(launch: Launch, min_scores: np.ndarray, is_only_launch: bool) -> BatchResult:
+            if self._interrupted:
+                raise PipelineError("this Detector was interrupted")
             return self._infer(self._letterbox(launch), launch, min_scores, alone and is_only_launch)
 
         with closing(tiler.load(run, range(len(run.items)))) as groups:

@@ -230,6 +230,9 @@ class TensorRTBackend:
             for stager in self._stagers.fill():
                 stager.warm_up(min(self.group, 128), self.spec.canvas)
 
+    def interrupt(self) -> None:
+        pass  # no call takes long
+
     def close(self) -> None:
         self._cpu_decoders.shutdown()
 
