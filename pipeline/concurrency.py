@@ -6,9 +6,9 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from pipeline.errors import OutOfMemoryError
 
@@ -49,6 +49,24 @@ def look_ahead(futures: Iterable[Future[Value]], depth: int) -> Generator[Value,
     finally:
         for future in pending:
             future.cancel()
+
+
+class LastingPool(ThreadPoolExecutor):
+    """Does work on the caller's thread once the pool takes no more.
+
+    Python shuts all pools down when the main thread ends, although the program's other threads go on.
+    """
+
+    def submit(self, work: Callable[..., Value], /, *arguments: Any, **keywords: Any) -> Future[Value]:
+        try:
+            return super().submit(work, *arguments, **keywords)
+        except RuntimeError:
+            future: Future[Value] = Future()
+        try:
+            future.set_result(work(*arguments, **keywords))
+        except Exception as error:
+            future.set_exception(error)
+        return future
 
 
 class Budget:

@@ -3,13 +3,12 @@
 import ctypes
 import math
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_void_p
 from functools import cache
 
 import numpy as np
 
-from pipeline.concurrency import cores
+from pipeline.concurrency import LastingPool, cores
 from pipeline.errors import InternalError, PipelineError, install_command, require
 from pipeline.gpu.cuda import Gpu, out_of_memory
 
@@ -83,7 +82,7 @@ class BatchDecoder:
         # Without the hardware, Huffman decoding runs on the calling thread, so a batch is shared out.
         threads = 1 if codec.hardware else min(math.ceil(cores() / 4), 8)
         self._states = [_DecoderState(codec) for _ in range(threads)]
-        self._threads = ThreadPoolExecutor(threads, "pipeline-nvjpeg")
+        self._threads = LastingPool(threads, "pipeline-nvjpeg")
 
     def decode(
         self, files: np.ndarray, sizes: np.ndarray, pointers: Sequence[int], pitches: Sequence[int], spin: bool

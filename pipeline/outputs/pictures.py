@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.concurrency import Budget, cores, look_ahead
+from pipeline.concurrency import Budget, LastingPool, cores, look_ahead
 from pipeline.errors import ImageError
 from pipeline.images.jpeg import MAX_PIXELS
 from pipeline.outputs.owned import FileSets, Link
@@ -51,7 +51,7 @@ def save_pictures(
     The results of a video must come with their frames. Those of a `live` job never wait for later ones.
     """
     threads = min(cores(), _MAX_THREADS)
-    pool = ThreadPoolExecutor(threads, "pipeline-pictures")
+    pool = LastingPool(threads, "pipeline-pictures")
     budget = Budget(MAX_PIXELS)
 
     def make(found: Detections) -> _Made:

@@ -4,11 +4,12 @@ import asyncio
 import io
 import logging
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Literal
 
 from PIL import Image
 
+from pipeline.concurrency import LastingPool
 from pipeline.detector import Detector
 from pipeline.errors import PipelineError, QueueFullError
 
@@ -37,7 +38,7 @@ class Health:
         self._last_result = 0.0
         self._doubt_began = 0.0  # the first check since the last result
         self._error: str | None = None  # of the last piece of work
-        thread = ThreadPoolExecutor(1, "pipeline-warm-up")
+        thread = LastingPool(1, "pipeline-warm-up")
         self.warmed_up = thread.submit(self._warm_up)
         thread.shutdown(wait=False)
 

@@ -4,7 +4,6 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import chain
 from threading import Condition, Event, Thread
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 
 from av import FFmpegError
 
-from pipeline.concurrency import cores
+from pipeline.concurrency import LastingPool, cores
 from pipeline.errors import ImageError
 from pipeline.images.pictures import Frame
 from pipeline.results import Detections, Failure, Result
@@ -205,7 +204,7 @@ class Cameras:
         self._changed = Condition()
         distinct = dict.fromkeys(sources)  # twice under one name, a camera's objects would be counted twice
         self._cameras = deque(_Camera(source, stride, self._stop, self._changed) for source in distinct)
-        self._converters = ThreadPoolExecutor(cores(), "pipeline-video")
+        self._converters = LastingPool(cores(), "pipeline-video")
         self._threads = [camera.thread for camera in self._cameras]
         for thread in self._threads:
             thread.start()

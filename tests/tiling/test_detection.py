@@ -124,12 +124,11 @@ def test_a_thread_that_outlives_the_main_one_can_use_tiles(exported, drawing):
     program = """if True:
         import sys, threading
         from pipeline import Detector
-        detector = Detector(sys.argv[1], tile=True, conf=0.5, batch=2)
         picture = sys.stdin.buffer.read()
         def detect():
             threading.main_thread().join()
+            detector = Detector(sys.argv[1], tile=True, conf=0.5, batch=2)
             print([len(found) for found in detector([picture] * 2)])
-        detector([picture])
         threading.Thread(target=detect).start()
     """
     words = [sys.executable, "-c", program, exported(DEMO)]

@@ -17,10 +17,9 @@ from pipeline.backends.inputs import copy_image, load_image
 from pipeline.backends.masks import trace_on_cpu
 from pipeline.backends.nms import Candidates, select_batch
 from pipeline.backends.onnxruntime.cropping import MIN_SCORE, crop_branches
-from pipeline.backends.onnxruntime.threads import LastingPool
 from pipeline.backends.request import apply_options, users_max_det
 from pipeline.backends.tiled import TiledRun, Tiler
-from pipeline.concurrency import cores
+from pipeline.concurrency import LastingPool, cores
 from pipeline.errors import ImageError, PipelineError, command
 from pipeline.geometry import to_planes
 from pipeline.graph import onnxfile
@@ -52,13 +51,13 @@ class OnnxBackend:
         self.workers = min(cores(), 16)  # an image for each core is faster than all cores on each image
         self._bit_depth = options.bit_depth
         self._tile_threads = LastingPool(self.workers, "pipeline-tile")  # they start when they are needed
+        self._users_max_det = users_max_det(spec, options)
         self._tiler = None
         tiling = Tiling.from_options(spec.canvas, options.tile, options.tile_overlap)
         if tiling:
             agnostic = self.thresholds.agnostic
-            has_limit = users_max_det(spec, options) is not None
+            has_limit = self._users_max_det is not None
             self._tiler = Tiler(tiling, self.batch, agnostic, options.bit_depth, self._tile_threads, has_limit)
-        self._users_max_det = users_max_det(spec, options)
         self._candidate_count = _FIRST_CANDIDATES
         self._model = crop_branches(onnxfile.detach_tail(model, spec))
         _make_candidate_count_an_input(self._model)

@@ -7,7 +7,6 @@ calls run side by side, each with a stager of its own, and take turns on a few r
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -22,7 +21,7 @@ from pipeline.backends.tensorrt.foreign import describe_engine
 from pipeline.backends.tensorrt.runner import Runner, padded_batch
 from pipeline.backends.tensorrt.staging import Stager, groups
 from pipeline.backends.tiled import GROUP_BYTES, Picture, TiledRun, Tiler
-from pipeline.concurrency import ResourcePool, cores
+from pipeline.concurrency import LastingPool, ResourcePool, cores
 from pipeline.errors import ImageError, PipelineError, command, option
 from pipeline.geometry import Placement, place
 from pipeline.gpu import nvjpeg, trt
@@ -52,7 +51,7 @@ class TensorRTBackend:
 
     def __init__(self, file: EngineFile, gpu: Gpu, options: BackendOptions) -> None:
         self.gpu = gpu
-        with ThreadPoolExecutor(1, "pipeline-nvjpeg") as aside:  # nvJPEG takes longer to start than an engine to load
+        with LastingPool(1, "pipeline-nvjpeg") as aside:  # nvJPEG takes longer to start than an engine to load
             starting_codec = aside.submit(_open_codec, gpu, options.decoder)
             engine = Engine(file, gpu)
             self.spec = describe_engine(engine)
@@ -67,7 +66,7 @@ class TensorRTBackend:
         self._least_batch = engine.inputs[INPUT].least[0]
         self._bit_depth = options.bit_depth
         self._load_image = partial(load_image, canvas=self.spec.canvas, bit_depth=options.bit_depth)
-        self._cpu_decoders = ThreadPoolExecutor(cores(), "pipeline-decode")
+        self._cpu_decoders = LastingPool(cores(), "pipeline-decode")
         self._gpu_arrays = GpuArrays(gpu)
         self._launch_queue = LaunchQueue(gpu)
         self.batch = self._launch_size

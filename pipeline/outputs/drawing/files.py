@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 from itertools import groupby
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING
 import cv2
 import numpy as np
 
-from pipeline.concurrency import Budget, cores, look_ahead
+from pipeline.concurrency import Budget, LastingPool, cores, look_ahead
 from pipeline.errors import ImageError
 from pipeline.files import atomic
 from pipeline.images.jpeg import MAX_PIXELS
@@ -55,7 +54,7 @@ class Drawings:
         When a result is yielded, the drawings of all inputs before it are complete. Resuming relies on that.
         """
         threads = min(cores(), _MAX_THREADS)
-        pool = ThreadPoolExecutor(threads, "pipeline-draw")
+        pool = LastingPool(threads, "pipeline-draw")
         try:
             for are_frames, run in groupby(results, is_of_video):
                 if are_frames:
