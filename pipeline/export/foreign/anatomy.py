@@ -85,6 +85,20 @@ class Anatomy:
         """The nodes between the body and a tensor, nearest first."""
         return self.ancestors([tensor], stop_at=self.body)
 
+    def tables_behind(self, tensors: list[Tensor]) -> list[Tensor]:
+        """The outputs of the 3D Concats after the body through which all of `tensors` has passed, last first."""
+        if not tensors:
+            return []
+        tables = []
+        for node in reversed(self.graph.nodes):
+            table = node.outputs[0]
+            if node.op != "Concat" or len(self.shape(table)) != 3 or table.name in self.body:
+                continue
+            bypassing = self.ancestors(tensors, stop_at={table.name})
+            if not any(other.outputs[0].name in self.body for other in bypassing):
+                tables.append(table)
+        return tables
+
     def _is_learned(self, node: Node) -> bool:
         if node.op not in _LEARNED or node.outputs[0].name not in self.from_pixels:
             return False

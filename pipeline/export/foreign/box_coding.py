@@ -58,7 +58,12 @@ def infer_coding(
         raise PipelineError(
             f"the boxes of {file.path} are not {order}: many end before they start. Try {option('boxes', 'cxcywh')}."
         )
-    if _is_in_pixels(sample if coding.anchors is None else coding.anchors):
+    return with_units(coding, file, sample if coding.anchors is None else coding.anchors)
+
+
+def with_units(coding: Coding, file: ForeignFile, boxes: np.ndarray) -> Coding:
+    """`coding`, scaled to the canvas if these boxes [N,4] are shares of it."""
+    if _is_in_pixels(boxes):
         return coding
     height, width = file.size
     return replace(coding, scale=(width, height))

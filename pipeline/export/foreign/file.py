@@ -13,6 +13,7 @@ from pipeline.export.check import probe_pictures
 from pipeline.export.foreign.conversion import widen_to_fp32
 from pipeline.export.foreign.options import InputLayout
 from pipeline.export.grey import to_grey
+from pipeline.export.heads.tables import Table
 from pipeline.export.sizes import DEFAULT_SIZE, Size, aligned, show_size
 from pipeline.graph import onnxfile
 from pipeline.graph.inference import open_session
@@ -130,6 +131,15 @@ class ForeignFile:
                 f"{self.path} does not run on ONNX Runtime at size {show_size(self.size)} "
                 f"({error.__cause__ or error}). {fix}"
             ) from error
+
+    def sample(self, table: Table, images: np.ndarray) -> np.ndarray:
+        """What the first piece of a table holds for the first image: [rows,columns]."""
+        piece = table.pieces[0]
+        (output,) = self.run(self.extract([piece.name]), images)
+        values = output.reshape(len(images), -1)[0]
+        if piece.planes:
+            values = values.reshape(piece.planes, -1).T
+        return values.reshape(-1, table.width)[:, table.start : table.stop]
 
     def _image_input(self) -> onnx.ValueInfoProto:
         inputs = onnxfile.fed_inputs(self.model)

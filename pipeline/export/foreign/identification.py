@@ -11,6 +11,7 @@ from pipeline.export.foreign.nms import NmsSettings, read_nms
 from pipeline.export.foreign.options import FamilyName, ForeignOptions
 from pipeline.export.foreign.pairing import find_boxes_and_scores
 from pipeline.export.foreign.preprocessing import Normalisation, canvas_for, complete_options, refuse_own_resizing
+from pipeline.export.foreign.thresholds import has_nms, read_thresholds
 from pipeline.export.heads.tables import TableHead
 from pipeline.graph.ops import Tensor
 from pipeline.spec import Canvas, Task
@@ -55,6 +56,10 @@ def identify(anatomy: Anatomy, asked: ForeignOptions) -> Identity:
     reading = _read_as_yolo(anatomy, asked, outputs, nms) or _read_as_separate(anatomy, asked, outputs, nms)
 
     head = reading.head
+    if has_nms(anatomy):
+        head.end_to_end = False
+    elif head.end_to_end and selection.takes_best_class(anatomy):
+        head.best_class_only = True
     if head.background >= head.scores.columns:
         raise PipelineError(
             f"{option('background', head.background)}: the classes run from 0 to {head.scores.columns - 1}"
@@ -68,7 +73,7 @@ def identify(anatomy: Anatomy, asked: ForeignOptions) -> Identity:
         options=reading.options,
         normalisation=Normalisation.of(reading.options),
         canvas=canvas_for(anatomy, FAMILIES[reading.family], reading.options),
-        thresholds=nms.thresholds if nms else {},
+        thresholds=read_thresholds(anatomy, head.scores.columns),
     )
 
 
@@ -115,8 +120,10 @@ def _read_as_yolo(
 
     options = complete_options(anatomy, FAMILIES[family], asked)
     head = yolo.read_head(anatomy, table, outputs, family, asked)
+    if asked.background is None and nms and nms.background is not None:
+        head.background = nms.background
     # YOLOv10 and YOLO26 take their best rows and suppress nothing.
-    head.end_to_end = family == "yolov8" and selects and nms is None and selection.has_top_k(anatomy)
+    head.end_to_end = family == "yolov8" and selects and selection.has_top_k(anatomy)
     return _Reading(family, title, head, options)
 
 
@@ -125,14 +132,19 @@ def _find_yolo_table(
 ) -> tuple[Tensor, list[FamilyName]] | None:
     """The first of these tensors that a YOLO head fills, and the families that it may be of."""
     for tensor in tensors:
-        possible = yolo.possible_families(anatomy, tensor)
-        if not possible:
+        if not yolo.possible_families(anatomy, tensor):
             continue
+        table = yolo.own_table(anatomy, tensor)
+        if asked.boxes or asked.outputs:  # those describe the tensor as it is
+            if anatomy.size_per_image(table) != anatomy.size_per_image(tensor):
+                continue
+            table = tensor
+        possible = yolo.possible_families(anatomy, table)
         # Only metadata rules out YOLOv7 where the head is YOLOv5's, and the user may know better.
         overrules_metadata = asked.head == "yolov7" and possible == ["yolov5"]
         if asked.head and asked.head not in possible and not overrules_metadata:
             raise _built_otherwise(anatomy, asked.head, possible)
-        return tensor, possible
+        return table, possible
     tables = [tensor for tensor in tensors if len(anatomy.shape(tensor)) == 3]
     if asked.head and len(tables) == 1:
         return tables[0], [asked.head]

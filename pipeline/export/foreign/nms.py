@@ -1,4 +1,4 @@
-"""The settings of the NMS that a foreign graph came with."""
+"""The NMS node that a foreign graph came with, and what it says about its inputs."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,15 +10,13 @@ from pipeline.export.foreign.anatomy import NMS_OPS, Anatomy
 from pipeline.export.foreign.options import NO_BACKGROUND
 from pipeline.graph.ops import Node
 from pipeline.graph.patterns import constant_value
-from pipeline.spec import MAX_CANDIDATES, Thresholds
 
 
 @dataclass(frozen=True)
 class NmsSettings:
-    """What a graph's own NMS says about its inputs, and its thresholds."""
+    """What a graph's own NMS says about its inputs."""
 
     centred: bool  # boxes are centres and sizes, not corners
-    thresholds: dict[str, Any]  # fields of `Thresholds`
     takes_logits: bool = False
     background: int | None = None  # None if the operator has no such setting
     anchors: np.ndarray | None = None  # FP32 [A,4], if the boxes are offsets from them
@@ -34,46 +32,23 @@ def read_nms(anatomy: Anatomy) -> NmsSettings | None:
     nodes = nms_nodes(anatomy)
     if not nodes:
         return None
-    if nodes[0].op == "NonMaxSuppression":
-        return _read_standard_node(nodes[0])
-    return _read_plugin(anatomy, nodes[0])
-
-
-def _read_standard_node(node: Node) -> NmsSettings:
-    def scalar_input(index: int) -> float | None:
-        value = constant_value(node.inputs[index]) if index < len(node.inputs) else None
-        return None if value is None else value.item()
-
+    node = nodes[0]
+    if node.op == "NonMaxSuppression":
+        return NmsSettings(centred=bool(node.attrs.get("center_point_box")))
     return NmsSettings(
-        centred=bool(node.attrs.get("center_point_box")),
-        thresholds=_usable_thresholds(conf=scalar_input(4), iou=scalar_input(3)),
-    )
-
-
-def _read_plugin(anatomy: Anatomy, node: Node) -> NmsSettings:
-    def attribute(*spellings: str, default: Any = None) -> Any:
-        for name in spellings:
-            if name in node.attrs:
-                return np.ravel(node.attrs[name])[0].item()  # YOLOv7 writes some as lists of one
-        return default
-
-    thresholds = _usable_thresholds(
-        conf=attribute("score_threshold", "scoreThreshold"),
-        iou=attribute("iou_threshold", "iouThreshold"),
-    )
-    # Our user did not set the plugin's limit, so no object may vanish by it: it can only raise the default.
-    limit = attribute("max_output_boxes", "keepTopK", default=0)
-    if limit > Thresholds.max_det:
-        thresholds["max_det"] = min(limit, MAX_CANDIDATES)
-    if attribute("class_agnostic"):
-        thresholds["agnostic"] = True
-    return NmsSettings(
-        centred=bool(attribute("box_coding")),
-        thresholds=thresholds,
-        takes_logits=bool(attribute("score_activation")),
-        background=attribute("background_class", "backgroundLabelId", default=NO_BACKGROUND),
+        centred=bool(plugin_setting(node, "box_coding")),
+        takes_logits=bool(plugin_setting(node, "score_activation")),
+        background=plugin_setting(node, "background_class", "backgroundLabelId", default=NO_BACKGROUND),
         anchors=_plugin_anchors(anatomy, node),
     )
+
+
+def plugin_setting(node: Node, *spellings: str, default: Any = None) -> Any:
+    """The number in an attribute that TensorRT's plugins name in several ways."""
+    for name in spellings:
+        if name in node.attrs:
+            return np.ravel(node.attrs[name])[0].item()  # YOLOv7 writes some as lists of one
+    return default
 
 
 def _plugin_anchors(anatomy: Anatomy, node: Node) -> np.ndarray | None:
@@ -86,8 +61,3 @@ def _plugin_anchors(anatomy: Anatomy, node: Node) -> np.ndarray | None:
         if (anchors == first).all():
             return first.astype(np.float32)
     raise PipelineError(f"the anchors in {anatomy.file.path} are no constant. Simplify it with onnxsim first.")
-
-
-def _usable_thresholds(**values: float | None) -> dict[str, Any]:
-    """Those that are set, above 0 and at most 1, without the digits that FP32 added."""
-    return {name: round(value, 6) for name, value in values.items() if value is not None and 0 < value <= 1}

@@ -17,20 +17,15 @@ def has_top_k(anatomy: Anatomy) -> bool:
     return any(node.op == "TopK" for node in anatomy.selection_nodes())
 
 
+def takes_best_class(anatomy: Anatomy) -> bool:
+    """Whether the graph gives each box its best class only."""
+    return any(node.op == "ArgMax" for node in anatomy.selection_nodes())
+
+
 def joined_tables(anatomy: Anatomy) -> list[Tensor]:
     """The outputs of the 3D Concats through which all that the selection reads has passed, last first."""
     read = [tensor for node in anatomy.selection_nodes() for tensor in node.inputs if anatomy.shape(tensor)]
-    if not read:
-        return []
-    tables = []
-    for node in reversed(anatomy.graph.nodes):
-        table = node.outputs[0]
-        if node.op != "Concat" or len(anatomy.shape(table)) != 3 or table.name in anatomy.body:
-            continue
-        bypassing = anatomy.ancestors(read, stop_at={table.name})
-        if not any(other.outputs[0].name in anatomy.body for other in bypassing):
-            tables.append(table)
-    return tables
+    return anatomy.tables_behind(read)
 
 
 def tables_picked_from(anatomy: Anatomy) -> list[Tensor]:
@@ -47,14 +42,14 @@ def tables_picked_from(anatomy: Anatomy) -> list[Tensor]:
             continue
         seen.add(tensor.name)
         if tensor.name in anatomy.selected:
-            stack.extend(reversed(_value_sources(tensor)))
+            stack.extend(reversed(value_sources(tensor)))
         else:
             table = _with_all_classes(anatomy, tensor)
             tables[table.name] = table
     return list(tables.values())
 
 
-def _value_sources(tensor: Tensor) -> list[Tensor]:
+def value_sources(tensor: Tensor) -> list[Tensor]:
     """The tensors whose values `tensor` holds unchanged. Empty if its values are computed."""
     node = producer(tensor)
     if node is None:

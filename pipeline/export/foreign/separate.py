@@ -10,11 +10,11 @@ from pipeline.export.foreign import detr
 from pipeline.export.foreign.anatomy import Anatomy
 from pipeline.export.foreign.box_coding import infer_coding
 from pipeline.export.foreign.families import FAMILIES
-from pipeline.export.foreign.file import ForeignFile
 from pipeline.export.foreign.nms import NmsSettings
 from pipeline.export.foreign.options import NO_BACKGROUND, Activation, FamilyName, ForeignOptions
 from pipeline.export.foreign.pairing import BoxesAndScores, table_computed_by
-from pipeline.export.heads.tables import Table, TableHead
+from pipeline.export.foreign.yolo import are_probabilities
+from pipeline.export.heads.tables import TableHead
 
 _BINS = 17  # YOLO-NAS and PP-YOLOE predict each side of a box as a distribution over this many
 _OPERATORS: dict[Activation, Literal["Sigmoid", "Softmax"]] = {"sigmoid": "Sigmoid", "softmax": "Softmax"}
@@ -53,14 +53,14 @@ def read_head(
     """
     file = anatomy.file
     options = asked.over(FAMILIES[family].defaults)
-    boxes = _sample(file, tables.boxes, images)
-    scores = _sample(file, tables.scores, images)
+    boxes = file.sample(tables.boxes, images)
+    scores = file.sample(tables.scores, images)
     scores_operator = table_computed_by(anatomy, tables.scores)
 
     activation: Activation | None = None
     if nms and nms.takes_logits:
         activation = "sigmoid"
-    elif scores_operator == "Conv" or scores.min() < -1e-3 or scores.max() > 1 + 1e-3:
+    elif scores_operator == "Conv" or not are_probabilities(scores):
         activation = options.activation
         if activation is None:
             choices = f"{option('activation', 'sigmoid')} or {option('activation', 'softmax')}"
@@ -92,13 +92,3 @@ def read_head(
         end_to_end=not FAMILIES[family].needs_nms,
         best_class_only=FAMILIES[family].has_no_object_class,
     )
-
-
-def _sample(file: ForeignFile, table: Table, images: np.ndarray) -> np.ndarray:
-    """What the first piece of a table holds for the first image: [rows,columns]."""
-    piece = table.pieces[0]
-    (output,) = file.run(file.extract([piece.name]), images)
-    values = output.reshape(len(images), -1)[0]
-    if piece.planes:
-        values = values.reshape(piece.planes, -1).T
-    return values.reshape(-1, table.width)[:, table.start : table.stop]

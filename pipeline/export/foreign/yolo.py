@@ -6,7 +6,7 @@ import numpy as np
 
 from pipeline.errors import PipelineError, option
 from pipeline.export.foreign.anatomy import RESHAPING, Anatomy, last_operator
-from pipeline.export.foreign.box_coding import coding_of
+from pipeline.export.foreign.box_coding import coding_of, with_units
 from pipeline.export.foreign.families import FAMILIES
 from pipeline.export.foreign.focus import find_focus
 from pipeline.export.foreign.options import FamilyName, ForeignOptions
@@ -63,6 +63,18 @@ def possible_families(anatomy: Anatomy, tensor: Tensor) -> list[FamilyName]:
     return []
 
 
+def own_table(anatomy: Anatomy, tensor: Tensor) -> Tensor:
+    """The head's own decoded table, if the graph goes on to make `tensor` of it. Else `tensor`.
+
+    Such steps make corners or shares of the boxes, split the table, or pad it, and the result still looks like a head.
+    """
+    for table in reversed(anatomy.tables_behind([tensor])):
+        if possible_families(anatomy, table) and not _holds_yolox_offsets(anatomy, table):
+            steps = {node.op for node in anatomy.ancestors([tensor], stop_at={table.name})}
+            return tensor if steps <= RESHAPING | QUANTIZING else table
+    return tensor
+
+
 def read_head(
     anatomy: Anatomy, tensor: Tensor, outputs: list[Tensor], family: FamilyName, asked: ForeignOptions
 ) -> TableHead:
@@ -96,6 +108,16 @@ def read_head(
         flat_points=task == "pose" and file.literal("kpt_shape")[1] == 2,
         protos=protos[0].name if task == "segment" else None,
     )
+    sample = file.sample(table, file.probe_batch())
+    if not are_probabilities(sample[:, 4:scores_stop]):
+        raise PipelineError(
+            f"{file.path} is built like {FAMILIES[family].title}, but its scores do not lie between 0 and 1. "
+            "It may yield keypoints or logits among them. Export it with only boxes and their scores."
+        )
+    if head.coding.anchors is None:
+        head.coding = with_units(head.coding, file, sample[:, :4])
+    if task in ("pose", "obb") and head.coding.scale != (1, 1):
+        raise PipelineError(f"{file.path} yields shares of its input size. Export this {task} model with pixels.")
     if family == "yolov7" and head.scores.columns == 1:
         head.scores = table.part(4, 5)  # it never trains the score of an only class, so objectness is the score
     elif leading == 5:
@@ -103,6 +125,11 @@ def read_head(
     if asked.background is not None:
         head.background = asked.background
     return head
+
+
+def are_probabilities(values: np.ndarray) -> bool:
+    """Whether numbers lie between 0 and 1, but for rounding."""
+    return not (values.min() < -1e-3 or values.max() > 1 + 1e-3)
 
 
 def joined_width(anatomy: Anatomy, tensor: Tensor) -> int | None:
@@ -182,8 +209,7 @@ def _box_coding(
     anatomy: Anatomy, tensor: Tensor, rows: int, family: FamilyName, task: Task, asked: ForeignOptions
 ) -> Coding:
     levels = _yolox_levels(anatomy, tensor)
-    decodes_sizes = any(node.op == "Exp" for node in anatomy.decoding(tensor))
-    if (levels or family == "yolox") and not decodes_sizes:
+    if (levels or family == "yolox") and not _decodes_sizes(anatomy, tensor):
         if asked.boxes:
             raise PipelineError(
                 f"{option('boxes')}: {anatomy.file.path} yields offsets from YOLOX's own grid. Leave it out."
@@ -195,6 +221,14 @@ def _box_coding(
     if family == "yolov8" and task != "obb" and concats:
         return Coding(centred=_form_of_boxes(anatomy, concats[0].node.inputs[0]) != "corners")
     return Coding(centred=True)
+
+
+def _decodes_sizes(anatomy: Anatomy, tensor: Tensor) -> bool:
+    return any(node.op == "Exp" for node in anatomy.decoding(tensor))
+
+
+def _holds_yolox_offsets(anatomy: Anatomy, tensor: Tensor) -> bool:
+    return bool(_yolox_levels(anatomy, tensor)) and not _decodes_sizes(anatomy, tensor)
 
 
 def _yolox_anchors(anatomy: Anatomy, levels: list[Tensor], rows: int) -> np.ndarray:

@@ -78,8 +78,9 @@ class V9(V8):
 
 
 class V5(Body):
-    def __init__(self, classes=3):
-        super().__init__(2 * (5 + classes), classes=classes)
+    def __init__(self, classes=3, points=0):
+        super().__init__(2 * (5 + classes + 2 * points), classes=classes)
+        self.points = points
 
     def raw(self, x):
         return [m.view(len(x), 2, -1, *m.shape[2:]).permute(0, 1, 3, 4, 2) for m in self.maps(x)[0]]
@@ -89,9 +90,11 @@ class V5(Body):
         for level, stride in zip(self.raw(x), STRIDES, strict=True):
             where = grid[strides[:, 0] == stride].view(1, 1, HEIGHT // stride, WIDTH // stride, 2)
             anchors = torch.tensor([[1.0, 2.0], [3.0, 1.5]]).view(1, 2, 1, 1, 2) * stride
-            centre, size, rest = level.sigmoid().split([2, 2, 1 + self.classes], 4)
-            table = torch.cat([(centre * 2 - 0.5 + where) * stride, (size * 2) ** 2 * anchors, rest], 4)
-            rows.append(table.reshape(len(x), -1, 5 + self.classes))
+            centre, size, scores = level[..., : 5 + self.classes].sigmoid().split([2, 2, 1 + self.classes], 4)
+            parts = [(centre * 2 - 0.5 + where) * stride, (size * 2) ** 2 * anchors, scores]
+            if self.points:
+                parts.append((level[..., 5 + self.classes :] + where.repeat(1, 1, 1, 1, self.points)) * stride)
+            rows.append(torch.cat(parts, 4).reshape(len(x), -1, 5 + self.classes + 2 * self.points))
         return torch.cat(rows, 1)
 
     def predict(self, x):

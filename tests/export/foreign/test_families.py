@@ -66,11 +66,62 @@ def test_yolox_takes_bgr_levels_and_its_slicing_becomes_one_convolution(path, de
 
 def test_ultralytics_metadata_settles_a_table_whose_arithmetic_is_unknown(path, capsys):
     model = V8()
-    save(model, path, function=lambda x: (model(x) / 64).exp().log() * 64)
+
+    def unknown(x):
+        boxes, scores = model(x).split([4, 3], 1)
+        return torch.cat([(boxes / 64).exp().log() * 64, scores], 1)
+
+    save(model, path, function=unknown)
     assert "--head yolov8 or" in refusal(capsys, path)
     metadata = {"author": "Ultralytics", "names": "{0: 'a', 1: 'b', 2: 'c'}"}
-    save(model, path, function=lambda x: (model(x) / 64).exp().log() * 64, metadata=metadata)
+    save(model, path, function=unknown, metadata=metadata)
     assert adopted(path, model.predict)[1].names == ("a", "b", "c")
+
+
+def as_corners(rows):
+    across, down, width, height = rows[..., :4].split(1, 2)
+    sides = [across - width / 2, down - height / 2, across + width / 2, down + height / 2]
+    return torch.cat([*sides, rows[..., 4:]], 2)
+
+
+def as_shares(rows):
+    return torch.cat([rows[..., :4] / torch.tensor([WIDTH, HEIGHT] * 2), rows[..., 4:]], 2)
+
+
+@pytest.mark.parametrize(("make", "rework"), [(V5, as_corners), (V5, as_shares), (V6, as_corners), (V8, as_corners)])
+def test_a_yolo_table_that_the_graph_goes_on_to_change_is_read_before_that(path, make, rework):
+    model = make()
+    save(model, path, function=lambda x: rework(model(x).transpose(1, 2) if make is V8 else model(x)))
+    adopted(path, model.predict)
+
+
+def test_so_is_the_decoded_table_of_yolox(path):
+    model = X(decoded=True)
+    save(model, path, function=lambda x: as_corners(model(x)))
+    adopted(path, lambda x: model.predict(x.flip(1) * 255))
+
+
+def test_a_named_yolo_may_yield_shares_of_its_input_size(path):
+    model = V8()
+    save(model, path, function=lambda x: as_shares(model(x).transpose(1, 2)))
+    adopted(path, model.predict, "--head", "yolov8")
+
+
+def test_a_changed_table_is_read_as_it_is_if_the_user_describes_it(path):
+    model = V5()
+    save(model, path, function=lambda x: as_shares(as_corners(model(x))))
+    adopted(path, model.predict, "--boxes", "xyxy")
+
+
+def test_the_scores_of_a_split_table_are_not_taken_for_the_table(path):
+    model = V5(classes=9)
+    save(model, path, function=model.predict)
+    assert len(adopted(path, model.predict)[1].names) == 9
+    assert len(adopted(path, model.predict, *PLAIN, "--boxes", "xyxy")[1].names) == 9
+
+
+def test_keypoints_of_a_yolov5_or_yolov7_fork_are_not_taken_for_classes(path, capsys):
+    assert "between 0 and 1" in refusal(capsys, save(V5(points=1), path))
 
 
 def test_a_yolox_head_without_its_stem_is_not_guessed(path, capsys):

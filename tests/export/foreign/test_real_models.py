@@ -81,7 +81,7 @@ def ssd_detections(model, images):
 def test_torchvisions_ssd_exported_whole(exported, tmp_path):
     model, (arrays, images) = zoo.ssdlite(), zoo.pictures(320)
     source = save(model, tmp_path / "ssdlite.onnx", images[:1])
-    results = detect(exported(source, "--head", "ssd", "--input-range", 1, *zoo.SSD_LIMITS), arrays)
+    results = detect(exported(source, "--head", "ssd", "--input-range", 1), arrays)
     for found, wanted in zip(results, ssd_detections(model, images), strict=True):
         zoo.assert_same(found, *wanted)
 
