@@ -22,6 +22,7 @@ from pipeline.export.foreign.identification import Identity, identify
 from pipeline.export.foreign.names import class_names
 from pipeline.export.foreign.options import ForeignOptions
 from pipeline.export.foreign.preprocessing import describe_input
+from pipeline.export.foreign.raw_maps import cut_at_raw_maps
 from pipeline.export.foreign.reference import own_predictions
 from pipeline.export.foreign.stem import replace_input
 from pipeline.export.grey import take_rgb
@@ -77,7 +78,9 @@ def adopt_file(
         fixed_batch=fixed_batch,
         thresholds=identity.thresholds,
     )
-    return network, partial(own_predictions, file, identity)
+    reference = partial(own_predictions, file, identity)
+    cut_at_raw_maps(network, identity.head, reference)
+    return network, reference
 
 
 def _with_free_batch(anatomy: Anatomy, identity: Identity, fixed: onnx.ModelProto) -> onnx.ModelProto | None:
