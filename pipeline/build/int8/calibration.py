@@ -32,7 +32,7 @@ class Calibration:
     settings: tuple[Setting, ...]  # a group without one stays in float
     held_out: tuple[int, ...]  # images, by their place in `images.choose`
     with_objects: int  # in how many images the float model detects something
-    logit_shift: float = 0.0  # added to the class logits, against the drift of the scores
+    logit_shift: float = 0.0  # added to the scores' logits, against their drift
     checksum: str = ""
 
 

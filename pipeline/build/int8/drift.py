@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 import onnx
 
-from pipeline.graph.ops import Graph, Node, Ops, Tensor, gs, producer, to_model
+from pipeline.graph.ops import Graph, Node, Ops, Tensor, gs, producer, to_graph, to_model
 from pipeline.graph.patterns import conv_weights, is_constant_convolution, set_conv_weights
 from pipeline.spec import SCORES
 
@@ -19,7 +19,7 @@ _GATHERING = ("Gather", "GatherElements")
 
 
 def logit_shift(float_scores: Iterable[np.ndarray], int8_scores: Iterable[np.ndarray]) -> float:
-    """What to add to the class logits, for as many detections as in float to pass the usual thresholds.
+    """What to add to the logits, for as many detections as in float to pass the usual thresholds.
 
     The arguments hold the scores after NMS, image by image. They are compared by rank, over all images together.
     """
@@ -34,27 +34,41 @@ def logit_shift(float_scores: Iterable[np.ndarray], int8_scores: Iterable[np.nda
 
 
 def shift_logits(model: onnx.ModelProto, shift: float) -> onnx.ModelProto:
-    """The model with `shift` added to the biases of its `class_convolutions`."""
+    """The model with `shift` added to the biases of its `score_channels`."""
     if not shift:
         return model
-    graph = gs.import_onnx(model)
+    graph = to_graph(model)
     ops = Ops(graph)
-    for node in class_convolutions(graph):
+    for node, channels in score_channels(graph):
         kernel, bias = conv_weights(node)
-        set_conv_weights(ops, node, kernel, bias + np.float32(shift))
+        shifted = bias.copy()
+        shifted[channels] += shift
+        set_conv_weights(ops, node, kernel, shifted)
     return to_model(graph)
 
 
-def class_convolutions(graph: Graph) -> list[Node]:
-    """The convolutions that give class logits and nothing else. Empty unless each score is the sigmoid of one."""
+def score_channels(graph: Graph) -> list[tuple[Node, slice]]:
+    """The convolutions and their channels that give the class logits, or objectness where the head has that.
+
+    Empty for a head that `export` did not make itself, or that does not end in convolutions.
+    """
     scores = next(tensor for tensor in graph.outputs if tensor.name == SCORES)
-    sigmoids = _origins(scores)
-    if any(node is None or node.op != "Sigmoid" for node in sigmoids):
+    sigmoid, *others = _origins(scores)
+    if sigmoid is not None and sigmoid.op == "Mul":  # objectness times the best class
+        sigmoid = producer(sigmoid.inputs[0])
+    if others or sigmoid is None or sigmoid.op != "Sigmoid":
         return []
-    nodes = [node for sigmoid in sigmoids for node in _origins(sigmoid.inputs[0])]
+
+    logits = sigmoid.inputs[0]
+    channels = slice(None)
+    column = producer(logits, "Gather")
+    if column is not None and isinstance(column.inputs[1], gs.Constant):  # objectness, beside each anchor's box
+        logits, index = column.inputs
+        channels = slice(int(index.values), None, logits.shape[-1])
+    nodes = _origins(logits)
     if any(node is None or not is_constant_convolution(node) for node in nodes):
         return []
-    return nodes
+    return [(node, channels) for node in nodes]
 
 
 def _origins(tensor: Tensor) -> list[Node]:

@@ -93,7 +93,7 @@ def _calibrate(
     )
 
     logit_shift = 0.0
-    if drift.class_convolutions(graph):
+    if drift.score_channels(graph):
         scored = images.reporting([paths[number] for number in seen.scores], "Measuring drift", options.progress)
         in_int8 = images.run(qdq.insert(model, groups, settings), spec, scored)
         int8_scores = (guard.after_nms(spec, candidates)[SCORES] for candidates in in_int8)

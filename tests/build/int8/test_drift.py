@@ -41,7 +41,7 @@ def test_a_few_detections_move_it_little_and_a_collapse_is_not_hidden():
 def test_a_shift_moves_the_scores_and_nothing_else(exported, recipe):
     model, spec = candidates(exported(*recipe))
     model = for_int8(model)
-    assert len(drift.class_convolutions(to_graph(model))) == 3
+    assert len(drift.score_channels(to_graph(model))) == 3
     (before,) = images.run(model, spec, [str(SCENES[0])])
     (after,) = images.run(drift.shift_logits(model, 0.125), spec, [str(SCENES[0])])
     odds = before[SCORES][:5] / (1 - before[SCORES][:5])
@@ -49,14 +49,26 @@ def test_a_shift_moves_the_scores_and_nothing_else(exported, recipe):
     assert (after[BOXES][:5] == before[BOXES][:5]).all() and (after[CLASSES][:5] == before[CLASSES][:5]).all()
 
 
-@pytest.mark.parametrize("weights", [DEMO, "yolov8n-rtdetr", "yolov7-tiny-narrow.pt", "yolox_nano.onnx"])
-def test_convolutions_that_also_give_boxes_are_left_alone(exported, weights):
-    """YOLOv7 with one class scores by objectness alone, which is a column beside those of the box."""
-    assert drift.class_convolutions(to_graph(candidates(exported(weights))[0])) == []
+@pytest.mark.parametrize("weights", [DEMO, "yolov7-tiny-narrow.pt"])
+def test_where_there_is_objectness_that_is_shifted(exported, weights):
+    """Its column lies beside the box's. YOLOv7 with one class scores by it alone."""
+    model, spec = candidates(exported(weights))
+    model = for_int8(model)
+    (before,) = images.run(model, spec, [str(SCENES[0])])
+    (after,) = images.run(drift.shift_logits(model, 0.125), spec, [str(SCENES[0])])
+    for row in range(20):
+        (same_box,) = np.flatnonzero((after[BOXES] == before[BOXES][row]).all(axis=1))
+        score = before[SCORES][row]
+        assert score < after[SCORES][same_box] <= sigmoid(np.log(score / (1 - score)) + 0.125) + 1e-5
+
+
+@pytest.mark.parametrize("weights", ["yolov8n-rtdetr", "yolox_nano.onnx"])
+def test_other_heads_are_left_alone(exported, weights):
+    assert drift.score_channels(to_graph(candidates(exported(weights))[0])) == []
 
 
 def test_the_measured_shift_reaches_the_model_and_its_file(exported, tmp_path, monkeypatch):
-    model, spec = candidates(exported("yolov8n"))
+    model, spec = candidates(exported("yolov8n", "--imgsz", 64))
     best = {}
     for shift in (0.0, -0.25):
         monkeypatch.setattr(drift, "logit_shift", lambda *_, shift=shift: shift)
