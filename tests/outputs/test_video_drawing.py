@@ -205,7 +205,8 @@ def test_a_drawing_that_cannot_grow_is_one_message_that_says_where(exported, tmp
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 
     clip = write(tmp_path / "clip.mp4", 400)
+    python = [sys.executable, "-B"]  # under the limit it would cache modules cut short
     words = ["-m", "pipeline", "detect", clip, "--model", exported(DEMO), "--draw", tmp_path / "drawn"]
-    done = subprocess.run([sys.executable, *words], capture_output=True, text=True, preexec_fn=limit_file_size)
+    done = subprocess.run([*python, *words], capture_output=True, text=True, preexec_fn=limit_file_size)
     assert done.returncode == 2 and "Traceback" not in done.stderr
     assert str(tmp_path / "drawn") in done.stderr and done.stderr.endswith(".mp4: File too large\n")

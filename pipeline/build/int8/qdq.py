@@ -20,7 +20,7 @@ class Setting:
     group: str
     scale: float
     shifts: tuple[tuple[float, ...], ...]  # for each convolution that reads it, what is added to the bias
-    roundings: tuple[str, ...] = ()  # for each of them, from `rounding.encode`; without, the nearest steps are taken
+    roundings: tuple[str, ...] = ()  # for each of them, from `rounding.choose`; without, the nearest steps are taken
 
 
 def setting_for(graph: Graph, group: ScaleGroup, limit: float, pixels: Mapping[str, list[np.ndarray]]) -> Setting:

@@ -19,7 +19,7 @@ from pipeline.spec import SCORES, Spec
 log = logging.getLogger("pipeline")
 
 _REWRITE_IMAGES = 2
-_REWRITE_TOLERANCE = 1e-6  # of `Probe.error`
+_REWRITE_TOLERANCE = 1e-4  # of `Probe.error`. One point of a mask may fall on either side of zero
 _END_TO_END_TOLERANCE = 1e-2  # a DETR picks its queries by rank, so a tie that falls the other way changes them all
 
 
