@@ -18,6 +18,7 @@ from pipeline.spec import Thresholds
 
 STRAY_SHARE = 0.25  # of the objects may miss a limit
 _STRAY_COUNT = 2  # and so many more for each time that a picture is run, since one of few is a large share
+_MIXED_SHARE = 0.15  # more may go astray if they do so in different ways
 
 MOST_OBJECTS = 50  # of each picture are compared
 _DETAILED_OBJECTS = 8  # with their masks, keypoints or corners
@@ -115,6 +116,9 @@ class Agreement:
         check(wrong_details, len(self.detail_gaps), "masks, keypoints or angles are off")
         if self.wrong_pictures and not faults:
             faults.append(f"nothing is right in {self.wrong_pictures} of the images")
+        if not faults:
+            share = limits.other_classes + _MIXED_SHARE
+            check(self.objects - self.matched, self.objects, "objects are wrong or missing", share)
         return faults
 
     def typical_gaps(self) -> Tolerances:
