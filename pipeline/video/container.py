@@ -55,11 +55,12 @@ class Video:
         stream = video_stream(self._container)
         if stream is None:
             raise ImageError("it holds no video")
-        if stream.codec_context is None:
+        codec = stream.codec_context
+        if codec is None:
             raise ImageError("its codec is unknown to FFmpeg")
-        if stream.width * stream.height > MAX_PIXELS:
-            raise ImageError(f"frames of {stream.width}x{stream.height} are over the limit of {MAX_PIXELS:,} pixels")
-        stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
+        if codec.width * codec.height > MAX_PIXELS:
+            raise ImageError(f"frames of {codec.width}x{codec.height} are over the limit of {MAX_PIXELS:,} pixels")
+        codec.options = {"max_pixels": str(MAX_PIXELS)}
         return stream
 
     def __enter__(self) -> "Video":

@@ -2,7 +2,9 @@
 
 import ssl
 import stat
+import warnings
 from pathlib import Path
+from typing import Any
 
 import av
 from av.container import InputContainer
@@ -23,6 +25,11 @@ _FILE_FORMATS = (
     *("mpegvideo", "h264", "hevc", "m4v", "mjpeg", "mpjpeg", "jpeg_pipe", "yuv4mpegpipe"),
 )
 _NETWORK_PROTOCOLS = "tcp,udp,tls,rtp,srtp,http,https,httpproxy,crypto,rtmp,rtmps,srt"
+# Before version 19, which has no such argument, PyAV refuses a video whose title or other tag is not UTF-8.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+
+# Every stream gets the options of all protocols, since a redirect or a playlist may lead to any of them.
+warnings.filterwarnings("ignore", "The demuxer did not use", module=__name__)
 
 
 def open_container(source: str) -> InputContainer:
@@ -92,19 +99,15 @@ def _connect(url: str, read_timeout: float) -> InputContainer:
     if authorities:  # PyAV's wheel looks where its build machine has them
         options["ca_file"] = authorities
     scheme, rest = url.split("://", 1)
-    return av.open(
-        f"{scheme.lower()}://{rest}",
-        container_options=options,
-        timeout=(OPEN_TIMEOUT, read_timeout),
-        metadata_errors="replace",
-    )
+    address = f"{scheme.lower()}://{rest}"
+    return av.open(address, container_options=options, timeout=(OPEN_TIMEOUT, read_timeout), **_ANY_TAGS)
 
 
 def _open_file(path: str) -> InputContainer:
     if not stat.S_ISREG(Path(path).stat().st_mode):  # FFmpeg would wait for ever on a pipe
         raise ImageError("not a regular file, but a pipe, a device or a folder. Save the video as a file")
     options = {"protocol_whitelist": "file", "format_whitelist": ",".join(_FILE_FORMATS)}
-    container = av.open(f"file:{path}", container_options=options, metadata_errors="replace")
+    container = av.open(f"file:{path}", container_options=options, **_ANY_TAGS)
     if container.format.name != "mpjpeg":
         return container
     # A camera's multipart answer, saved. Its own demuxer fails at a closing boundary; this one skips them all.

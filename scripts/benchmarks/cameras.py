@@ -117,8 +117,8 @@ def encode(clip: Path, fps: int) -> list[rtsp.Picture]:
         path = Path(folder) / "camera.h264"
         with av.open(str(clip)) as source, av.open(str(path), "w") as output:
             stream = output.add_stream("libx264", fps, options)
-            stream.width = source.streams.video[0].width
-            stream.height = source.streams.video[0].height
+            stream.codec_context.width = source.streams.video[0].codec_context.width
+            stream.codec_context.height = source.streams.video[0].codec_context.height
             for frame in islice(source.decode(video=0), _CLIP_FRAMES):
                 output.mux(stream.encode(av.VideoFrame.from_ndarray(frame.to_ndarray(format="bgr24"), format="bgr24")))
             output.mux(stream.encode())

@@ -45,7 +45,7 @@ def draw(source, target, stride=1, found=NOTHING):
         facts = {
             "seconds": float(stream.duration * stream.time_base),
             "rate": stream.average_rate,
-            "format": (stream.codec_context.name, stream.pix_fmt, frames[0].colorspace, frames[0].color_range),
+            "format": (stream.codec_context.name, frames[0].format.name, frames[0].colorspace, frames[0].color_range),
             "rotation": frames[0].rotation,
             "pixel_aspect": stream.sample_aspect_ratio or 1,
         }

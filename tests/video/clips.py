@@ -52,8 +52,9 @@ def write(
     defaults = {"libx264": x264, "libx265": {"preset": "ultrafast", "x265-params": "log-level=none"}}
     with av.open(str(path), "w", muxer, container_options=container or {}) as output:
         stream = output.add_stream(codec, rate, {**defaults.get(codec, {}), **(options or {})})
-        stream.width, stream.height = width, height
-        stream.pix_fmt = pixels or ("yuv420p" if bits == 8 else "yuv420p10le")
+        stream.codec_context.width = width
+        stream.codec_context.height = height
+        stream.codec_context.pix_fmt = pixels or ("yuv420p" if bits == 8 else "yuv420p10le")
         stream.codec_context.time_base = tick
         if tagged:
             stream.codec_context.colorspace, stream.codec_context.color_range = MATRICES[matrix][0], 1 + full
@@ -65,7 +66,7 @@ def write(
             if pixels:
                 frame = av.VideoFrame.from_ndarray(image, format="bgr24")
             else:
-                frame = av.VideoFrame(width, height, stream.pix_fmt)
+                frame = av.VideoFrame(width, height, stream.codec_context.pix_fmt)
                 samples = np.split(to_yuv(image, matrix, full, bits), [width * height, width * height * 5 // 4])
                 for plane, values in zip(frame.planes, samples, strict=True):
                     rows = np.frombuffer(plane, values.dtype).reshape(plane.height, -1)

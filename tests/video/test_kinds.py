@@ -81,6 +81,15 @@ def test_a_video_without_a_suffix_gives_every_frame(tmp_path, muxer):
     assert [frame.time for frame in frames] == pytest.approx([0, 0.04, 0.08, 0.12, 0.16])
 
 
+def test_a_tag_that_is_not_utf_8_does_not_matter(tmp_path):
+    path = Path(write(tmp_path / "clip.avi", 5))
+    content = path.read_bytes()
+    assert b"Lavf" in content  # the name of the program that wrote it
+    path.write_bytes(content.replace(b"Lavf", "Café".encode("cp1252")))
+    frames, error = split(read(path))
+    assert (len(frames), error) == (5, None)
+
+
 @pytest.mark.parametrize(("name", "count"), [("cam.dav", 50), ("cam.mjpeg", 5)])
 def test_recordings_of_cameras(tmp_path, name, count):
     for path in (str(data("cases", name)), str(shutil.copy(data("cases", name), tmp_path / "export.bin"))):

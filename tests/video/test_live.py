@@ -15,7 +15,7 @@ from pipeline.errors import ImageError, PipelineError
 from pipeline.results import Failure
 from pipeline.video import CameraLost, download, live, opening
 from pipeline.video.container import Video
-from tests.support import DEMO
+from tests.support import DEMO, cli
 from tests.video.clips import cut, number_in, numbered, read, split, write
 from tests.video.servers import Camera, WebServer, camera_pictures, serving
 
@@ -164,6 +164,13 @@ def test_a_recording_on_a_web_server_loses_no_frame(tmp_path):
     recording = Path(write(tmp_path / "a.mkv")).read_bytes()
     with serving(lambda _: recording) as url:
         assert read_slowly(f"{url}/a.mkv", 0.01) == (list(range(30)), None)
+
+
+def test_a_healthy_stream_prints_no_warning(exported, tmp_path):
+    recording = Path(write(tmp_path / "a.mkv", 5)).read_bytes()
+    with serving(lambda _: recording) as url:
+        done = cli("detect", "-q", f"{url}/a.mkv", "--model", exported(DEMO), "--draw", tmp_path / "drawn")
+    assert (done.returncode, done.stdout.count("\n"), done.stderr) == (0, 5, "")
 
 
 def test_a_live_playlist_gives_each_frame_once_however_long_its_segments_take(tmp_path, monkeypatch):

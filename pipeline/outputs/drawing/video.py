@@ -71,7 +71,8 @@ def _survey(source: str) -> _Original:
         seconds = sum(tick * (run.last - run.first) + min(tick * run.last_duration, longest_ending) for run in runs)
         if video.fault:
             seconds = 0.0
-        return _Original(Fraction(video.stream.guessed_rate or 25), frame_count, seconds, tick * longest_gap)
+        rate = video.stream.guessed_rate or _Original().rate
+        return _Original(Fraction(rate.numerator, rate.denominator), frame_count, seconds, tick * longest_gap)
     return _Original()
 
 
@@ -93,12 +94,12 @@ class _Encoder:
             codec_options["tune"] = "zerolatency"  # no frames wait inside the encoder
         self._output = av.open(f"file:{path}", "w", "mp4", container_options=container_options)
         self._stream = self._output.add_stream("libx264", rate, codec_options)
-        self._stream.width = first.width + first.width % 2
-        self._stream.height = first.height + first.height % 2
         self._tick = Fraction(1, timescale)
         self._stream.time_base = self._tick
 
         codec = self._stream.codec_context
+        codec.width = first.width + first.width % 2
+        codec.height = first.height + first.height % 2
         codec.time_base = self._tick
         codec.pix_fmt = "yuv420p"
         codec.thread_type = "SLICE" if fragmented else "AUTO"
@@ -115,7 +116,8 @@ class _Encoder:
 
     def write(self, picture: np.ndarray, pixel_aspect: float, ticks: int) -> None:
         """Add a picture of any size, to be shown for `ticks`."""
-        picture = _resize(picture, self._stream.width, self._stream.height, pixel_aspect / self._pixel_aspect)
+        codec = self._stream.codec_context
+        picture = _resize(picture, codec.width, codec.height, pixel_aspect / self._pixel_aspect)
         frame = self._reformatter.reformat(
             av.VideoFrame.from_ndarray(picture, format="bgr24"),
             format="yuv420p",
