@@ -24,7 +24,7 @@ class LeanProtocol(HttpToolsProtocol):
     def connection_made(self, transport: Any) -> None:
         super().connection_made(_JoiningTransport(transport, self.loop))  # type: ignore[arg-type]
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         self._unset_keepalive_if_required()
         self._header_bytes += len(data)
         earlier_request = self.cycle
@@ -41,7 +41,7 @@ class LeanProtocol(HttpToolsProtocol):
         elif len(self.pipeline) > _MAX_PIPELINED:
             self.send_400_response(f"Over {_MAX_PIPELINED} requests were sent without waiting for an answer.")
 
-    def _parse(self, data: bytes) -> bytes:
+    def _parse(self, data: bytes | memoryview) -> bytes:
         """Returns what is still to be parsed: a request that offered an upgrade, without the offer."""
         try:
             self.parser.feed_data(data)
