@@ -24,6 +24,9 @@ MAX_WAIT_SECONDS = 0.02
 # Callers whose batch has ended are woken this many at a time. A whole batch of them would queue for the GIL, and the
 # threads that run batches would wait behind them after every step.
 WOKEN_AT_ONCE = 2
+# No more full-size copies of arrays are taken in while this much of them has yet to be run. Room for a number of
+# images is no bound on its own, since one picture may take 750 MB.
+MAX_COPIED_BYTES = 1_500_000_000
 
 
 class QueueStats(NamedTuple):
@@ -66,6 +69,7 @@ class _Waiting(Generic[Work]):
     size: int
     receiver: Future | _BlockedCaller
     arrival: float
+    copied_bytes: int
 
 
 class BatchQueue(Generic[Work]):
@@ -90,6 +94,7 @@ class BatchQueue(Generic[Work]):
         self._workers: list[threading.Thread] = []
         self._waiting: deque[_Waiting[Work]] = deque()
         self._waiting_images = 0
+        self._copied_bytes = 0  # of the pieces that are waiting or running
         self._running = 0  # batches
         self._batches_run = 0
         self._images_run = 0
@@ -100,12 +105,15 @@ class BatchQueue(Generic[Work]):
         self._room_made = threading.Condition(self._lock)
         self._went_idle = threading.Condition(self._lock)
 
-    def submit(self, work: Work, size: int, block: bool = True) -> Future:
-        """Queue a piece of work of `size` images. If the queue is full, wait, or without `block` raise."""
+    def submit(self, work: Work, size: int, block: bool = True, copied_bytes: int = 0) -> Future:
+        """Queue a piece of work of `size` images. If the queue is full, wait, or without `block` raise.
+
+        `copied_bytes` is the memory that only this piece keeps alive.
+        """
         self.check_open()
         future: Future = Future()
         with self._lock:
-            self._append(work, size, future, block)
+            self._append(work, size, future, block, copied_bytes)
         return future
 
     def call(self, work: Work, size: int) -> Any:
@@ -119,7 +127,7 @@ class BatchQueue(Generic[Work]):
                 self._running += 1
             else:
                 caller = _BlockedCaller()
-                self._append(work, size, caller, block=True)
+                self._append(work, size, caller, block=True, copied_bytes=0)
         result = caller.wait() if caller else self._run([work], size, alone)[0]
         if isinstance(result, BaseException):
             raise result
@@ -164,21 +172,30 @@ class BatchQueue(Generic[Work]):
         with self._lock:
             self._went_idle.wait_for(lambda: not self._running)
 
-    def _append(self, work: Work, size: int, receiver: Future | _BlockedCaller, block: bool) -> None:
+    def _append(self, work: Work, size: int, receiver: Future | _BlockedCaller, block: bool, copied_bytes: int) -> None:
         """Queue a piece of work. Needs the lock."""
         # A worker, here through a future's callback, must not wait for the room that only workers make.
-        while self._waiting_images + size > self.capacity and not self._closed and not self._on_worker():
+        while (crowding := self._crowding(size, copied_bytes)) and not self._closed and not self._on_worker():
             if not block:
-                raise QueueFullError(f"{self._waiting_images} images are waiting already. Try again shortly.")
+                raise QueueFullError(f"{crowding} are waiting already. Try again shortly.")
             self._room_made.wait()
         self.check_open()
         if not self._workers:
             self._start_workers()
         before = self._waiting_images
-        self._waiting.append(_Waiting(work, size, receiver, time.monotonic()))
+        self._waiting.append(_Waiting(work, size, receiver, time.monotonic(), copied_bytes))
         self._waiting_images += size
+        self._copied_bytes += copied_bytes
         if before == 0 or before < self._full <= self._waiting_images:
             self._work_arrived.notify()
+
+    def _crowding(self, size: int, copied_bytes: int) -> str | None:
+        """What leaves no room for a piece, in words. None if it fits."""
+        if self._waiting_images + size > self.capacity:
+            return f"{self._waiting_images} images"
+        if copied_bytes and self._copied_bytes >= MAX_COPIED_BYTES:
+            return f"{self._copied_bytes / 1e9:.1f} GB of pixels"
+        return None
 
     def _on_worker(self) -> bool:
         return threading.current_thread() in self._workers
@@ -228,6 +245,8 @@ class BatchQueue(Generic[Work]):
             if isinstance(piece.receiver, _BlockedCaller) or piece.receiver.set_running_or_notify_cancel():
                 batch.append(piece)
                 images += piece.size
+            else:
+                self._copied_bytes -= piece.copied_bytes
         self._room_made.notify_all()
         if self._waiting:
             self._work_arrived.notify()
@@ -235,6 +254,10 @@ class BatchQueue(Generic[Work]):
 
     def _deliver(self, batch: list[_Waiting[Work]], alone: bool) -> None:
         results = self._run([piece.work for piece in batch], sum(piece.size for piece in batch), alone)
+        if self._copied_bytes:
+            with self._lock:
+                self._copied_bytes -= sum(piece.copied_bytes for piece in batch)
+                self._room_made.notify_all()
         callers: deque[_BlockedCaller] = deque()
         futures = []
         for piece, result in zip(batch, results, strict=True):

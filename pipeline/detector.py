@@ -23,7 +23,7 @@ from pipeline.images.pages import has_pages
 from pipeline.images.pictures import DeviceImage
 from pipeline.models.cache import runnable_model
 from pipeline.results import Detections, Failure, Result
-from pipeline.streaming import Streamer, VideoSource
+from pipeline.streaming import Streamer, VideoSource, copied_bytes
 from pipeline.video import holds_url, is_live, is_video, public_name
 from pipeline.viewing.provenance import Keep, Provenance, provenance_of, result_of
 
@@ -152,7 +152,8 @@ class Detector:
         item = self._take_still(image, copy=True)
         is_copy = not isinstance(item, str | bytes | Failure | DeviceImage)
         provenance = provenance_of(image if is_copy else item, self._options.bit_depth, "latest")
-        return self._queue.submit(_Work(self, [item], [provenance], min_scores, single=True), 1, block)
+        work = _Work(self, [item], [provenance], min_scores, single=True)
+        return self._queue.submit(work, 1, block, copied_bytes(item))
 
     def stream(
         self,

@@ -13,11 +13,19 @@ _JOIN_SECONDS = 0.5  # for an iterator that is just making an item; one that wai
 class Prefetcher(Generic[Item]):
     """Keeps up to `limit` items of an iterator ready.
 
-    `changed` is notified when the first item is ready, when `limit` are, and when the iterator has ended. `setting` is
-    entered on the reading thread.
+    It also pauses while the items that it has read and that have not been released hold `max_bytes` or more, by
+    `size_of`. `changed` is notified when the first item is ready, when `limit` are, on each release, and when the
+    iterator has ended. `setting` is entered on the reading thread.
     """
 
-    def __init__(self, items: Iterator[Item], limit: int, setting: AbstractContextManager[None]) -> None:
+    def __init__(
+        self,
+        items: Iterator[Item],
+        limit: int,
+        max_bytes: int,
+        size_of: Callable[[Item], int],
+        setting: AbstractContextManager[None],
+    ) -> None:
         self.ready: deque[Item] = deque()
         self.ended = False
         self.error: BaseException | None = None  # what the iterator raised
@@ -25,6 +33,9 @@ class Prefetcher(Generic[Item]):
         self.changed = threading.Condition(lock)
         self._room_made = threading.Condition(lock)
         self._limit = limit
+        self._max_bytes = max_bytes
+        self._size_of = size_of
+        self._held_bytes = 0
         self._stopping = False
         # Not named as our own threads are, since it runs the caller's code.
         self._thread = threading.Thread(target=self._read, args=(items, setting), name="stream-inputs", daemon=True)
@@ -39,9 +50,12 @@ class Prefetcher(Generic[Item]):
             self._room_made.notify()
         return taken
 
-    def wake(self, *_: object) -> None:
-        """Make whoever waits on `changed` look again."""
+    def release(self, size: int) -> None:
+        """Note that taken items of this many bytes are done with."""
         with self.changed:
+            self._held_bytes -= size
+            if size:
+                self._room_made.notify()
             self.changed.notify_all()
 
     def close(self) -> None:
@@ -58,14 +72,19 @@ class Prefetcher(Generic[Item]):
                 for item in items:
                     with self.changed:
                         self.ready.append(item)
+                        self._held_bytes += self._size_of(item)
                         if len(self.ready) in (1, self._limit):
                             self.changed.notify_all()
-                        while len(self.ready) >= self._limit and not self._stopping:
+                        while self._is_full() and not self._stopping:
                             self._room_made.wait()
                         if self._stopping:
                             return
         except BaseException as error:
             self.error = error
         finally:
-            self.ended = True
-            self.wake()
+            with self.changed:
+                self.ended = True
+                self.changed.notify_all()
+
+    def _is_full(self) -> bool:
+        return len(self.ready) >= self._limit or self._held_bytes >= self._max_bytes

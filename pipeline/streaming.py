@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from itertools import groupby, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
+from pipeline import batching
 from pipeline.batching import BatchQueue
 from pipeline.concurrency import look_ahead
 from pipeline.gpu.neighbours import caller_state
@@ -26,6 +29,11 @@ class VideoSource(NamedTuple):
     """An input that gives frames."""
 
     name: str
+
+
+def copied_bytes(item: Any) -> int:
+    """The size of an item that is an array's copy at its full size, as tiles and kept frames need. Else 0."""
+    return item.nbytes if isinstance(item, np.ndarray) else 0
 
 
 def _is_video(item: Any) -> bool:
@@ -57,7 +65,7 @@ class Streamer:
 
     def from_iterator(self, items: Iterator[Any]) -> Iterator[Result]:
         """The results of items that may be slow to come, each as soon as it is there."""
-        inputs = Prefetcher(items, self.group, caller_state())
+        inputs = Prefetcher(items, self.group, batching.MAX_COPIED_BYTES, copied_bytes, caller_state())
         try:
             while True:
                 yield from self._arriving_images(inputs)
@@ -101,8 +109,7 @@ class Streamer:
             while True:
                 self._wait(inputs, lambda: can_submit() or can_yield() or has_ended())
                 if can_submit():
-                    pending.append(self.submit(inputs.take_while(_is_image, self.group)))
-                    pending[-1].add_done_callback(inputs.wake)
+                    pending.append(self._submit_ready(inputs))
                 elif can_yield():
                     yield from pending.popleft().result()
                 else:
@@ -110,6 +117,13 @@ class Streamer:
         finally:
             for future in pending:
                 future.cancel()
+
+    def _submit_ready(self, inputs: Prefetcher) -> Future[Iterable[Result]]:
+        items = inputs.take_while(_is_image, self.group)
+        size = sum(map(copied_bytes, items))
+        future = self.submit(items)
+        future.add_done_callback(lambda _: inputs.release(size))
+        return future
 
     def _arriving_videos(self, inputs: Prefetcher) -> Iterator[str]:
         """The videos at the front. Consecutive live sources are watched together, however slowly they are named."""

@@ -92,6 +92,23 @@ def test_a_cancelled_piece_is_not_run(busy):
     assert pieces == ["d"]
 
 
+def test_copies_take_room_until_they_have_run_or_been_cancelled(busy, monkeypatch):
+    queue, model, first = busy
+    monkeypatch.setattr(batching, "MAX_COPIED_BYTES", 100)
+    assert queue.submit("c", 1, copied_bytes=99).cancel()
+    future = queue.submit("d", 1, copied_bytes=500)  # one piece may be larger than all the room
+    first.set()
+    _, release = model.next_batch()
+    with pytest.raises(QueueFullError):
+        queue.submit("e", 1, block=False, copied_bytes=1)
+    release.set()
+    future.result(PATIENCE)
+    for name in "fg":
+        queue.submit(name, 4, block=False, copied_bytes=99)
+    for _ in "fg":
+        model.next_batch()[1].set()
+
+
 def test_an_interrupted_caller_leaves_nobody_asleep(busy, monkeypatch):
     queue, model, first = busy
     monkeypatch.setattr(batching, "WOKEN_AT_ONCE", 1)

@@ -4,6 +4,7 @@ import io
 import json
 import subprocess
 import sys
+import threading
 import tracemalloc
 from contextlib import closing
 
@@ -13,10 +14,10 @@ import pytest
 import simplejpeg
 from PIL import Image
 
-from pipeline import Detector
+from pipeline import Detector, batching
 from pipeline.backends import open_backend, tiled
 from pipeline.backends.base import BackendOptions
-from pipeline.errors import ImageError
+from pipeline.errors import ImageError, QueueFullError
 from pipeline.results import Failure
 from tests.support import DEMO, ROOT, assert_same, data, iou
 from tests.video import clips
@@ -197,6 +198,49 @@ def test_pictures_wait_for_memory_before_they_are_decoded(exported, drawing, mon
         for found in detector.stream([jpeg(pixels)] * 4):
             assert_finds(found, labels)
     assert steps == ["load_pixels", "merge_views"] * 4
+
+
+@pytest.fixture
+def held_back(exported, monkeypatch):
+    """A detector with room for the copies of two pictures, a picture, and the event before which none is merged."""
+    picture = np.full((100, 400, 3), BACKGROUND, np.uint8)
+    monkeypatch.setattr(batching, "MAX_COPIED_BYTES", 2 * picture.size)
+    go = threading.Event()
+    merge_views = tiled.merge_views
+
+    def merge_later(*arguments):
+        assert go.wait(20)
+        return merge_views(*arguments)
+
+    monkeypatch.setattr(tiled, "merge_views", merge_later)
+    with Detector(exported(DEMO), tile=True, batch=4) as detector:
+        yield detector, picture, go
+        go.set()
+
+
+def test_submitted_arrays_wait_for_memory(held_back):
+    detector, picture, go = held_back
+    futures = [detector.submit(picture, block=False) for _ in range(2)]
+    with pytest.raises(QueueFullError, match="of pixels are waiting"):
+        detector.submit(picture, block=False)
+    futures.append(detector.submit(jpeg(picture), block=False))  # a file waits for memory when it is decoded
+    go.set()
+    futures += [detector.submit(picture) for _ in range(6)]
+    assert [future.result(20).width for future in futures] == [400] * 9
+
+
+def test_a_generator_is_read_no_further_ahead_than_memory_allows(held_back):
+    detector, picture, go = held_back
+    were_held_back = []
+
+    def pictures():
+        for _ in range(9):
+            were_held_back.append(not go.is_set())
+            yield picture
+
+    threading.Timer(0.5, go.set).start()
+    assert [found.width for found in detector.stream(pictures())] == [400] * 9
+    assert sum(were_held_back) <= 2
 
 
 def test_250_megapixels_stay_within_the_memory_bound(demo_model, drawing, monkeypatch):
