@@ -176,6 +176,7 @@ class Sidecar:
     size: int
     sha256: str
     verification: Verification | None = None  # None for a graph that is no detector, and in older files
+    portable: bool = False  # built for all GPUs from Ampere on
 
 
 def sidecar_path(engine: Path) -> Path:

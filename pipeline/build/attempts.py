@@ -80,6 +80,7 @@ def _build(recipe: EngineRecipe, form: Form) -> EngineFile:
         compute_capability=recipe.gpu.compute_capability,
         size=len(plan),
         sha256=hashlib.sha256(plan).hexdigest(),
+        portable=settings.portable,
     )
     return EngineFile(recipe.path, plan, sidecar, None)
 

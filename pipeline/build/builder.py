@@ -36,6 +36,7 @@ class Settings:
     workspace_mib: int | None = None  # TensorRT's default is all of the GPU's memory
     timing_cache: Path | None = None
     overwrite_cache: bool = False  # replace that file if it does not fit, even if it is not ours
+    portable: bool = False  # for all GPUs from Ampere on
     form: Form = field(default_factory=Form)
 
 
@@ -121,6 +122,11 @@ def _configure(builder: Any, profile: Profile, settings: Settings) -> Any:
     config.add_optimization_profile(shapes)
     config.builder_optimization_level = settings.opt_level
     config.profiling_verbosity = api.ProfilingVerbosity.DETAILED  # lets the benchmark name each layer's type
+    if settings.portable:
+        level = api.HardwareCompatibilityLevel.AMPERE_PLUS
+        config.hardware_compatibility_level = level
+        if config.hardware_compatibility_level != level:  # where it is not supported, TensorRT only logs that
+            raise PipelineError(f"this TensorRT cannot build portable engines. Leave out {option('portable', True)}.")
     if settings.workspace_mib:
         config.set_memory_pool_limit(api.MemoryPoolType.WORKSPACE, settings.workspace_mib << 20)
     return config

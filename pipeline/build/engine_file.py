@@ -10,9 +10,10 @@ from pipeline.errors import PipelineError
 from pipeline.files import atomic, write_atomic
 from pipeline.gpu import trt
 from pipeline.graph.tails import PLUGIN
-from pipeline.models.files import ENGINE_SUFFIXES, EngineFile, read_sidecar
+from pipeline.models.discover import fp16_twin
+from pipeline.models.files import EngineFile, read_sidecar
 from pipeline.ownership import check_replaceable, record_written
-from pipeline.spec import Sidecar, Spec, sidecar_path
+from pipeline.spec import Spec, sidecar_path
 
 log = logging.getLogger("pipeline")
 
@@ -42,32 +43,20 @@ def write_engine(file: EngineFile) -> None:
     record_written(sidecar_path(file.path))
 
 
-def compare_with_fp16(file: EngineFile) -> None:
+def compare_with_fp16(engine: Path) -> None:
     """Warn if an INT8 engine is no faster than an FP16 engine beside it that was built alike from the same graph."""
-    int8 = file.sidecar
-    if not (int8 and int8.precision == "int8" and int8.verification and int8.verification.images_per_second):
+    twin = fp16_twin(engine)
+    if twin is None:
         return
-    for path in sorted(file.path.parent.iterdir()):
-        if path.suffix.lower() not in ENGINE_SUFFIXES or not _has_sidecar(path):
-            continue
-        fp16 = read_sidecar(path)
-        if not (fp16.verification and _is_fp16_twin(fp16, int8)):
-            continue
-        if int8.verification.images_per_second <= fp16.verification.images_per_second:
-            log.warning(
-                "warning: on this GPU, INT8 is no faster than %s (%s against %s images/s), which is more accurate",
-                path,
-                f"{int8.verification.images_per_second:,.0f}",
-                f"{fp16.verification.images_per_second:,.0f}",
-            )
-            return
-
-
-def _is_fp16_twin(other: Sidecar, int8: Sidecar) -> bool:
-    float_graph = int8.spec and int8.spec.quantized_from
-    if other.precision != "fp16" or not float_graph or other.origin.sha256 != float_graph.sha256:
-        return False
-    return all(getattr(other, name) == getattr(int8, name) for name in ("gpu", "tensorrt", "batch", "opt_level"))
+    int8 = read_sidecar(engine).verification
+    fp16 = read_sidecar(twin).verification
+    if int8 and fp16 and 0 < int8.images_per_second <= fp16.images_per_second:
+        log.warning(
+            "warning: on this GPU, INT8 is no faster than %s (%s against %s images/s), which is more accurate",
+            twin,
+            f"{int8.images_per_second:,.0f}",
+            f"{fp16.images_per_second:,.0f}",
+        )
 
 
 def _matches_its_sidecar(engine: Path) -> bool:

@@ -15,9 +15,11 @@ from pipeline.ownership import check_replaceable, record_written
 log = logging.getLogger("pipeline")
 
 
-def default_path(gpu_name: str) -> Path:
-    """The user's cache for this kind of GPU and this version of TensorRT."""
+def default_path(gpu_name: str, portable: bool) -> Path:
+    """The user's cache for this kind of GPU and this version of TensorRT. Portable builds have other kernels."""
     name = re.sub(r"[^\w.]+", "-", f"{gpu_name} {trt.api().__version__}")
+    if portable:
+        name += "-portable"
     return cache_dir() / "timing" / f"{name}.cache"
 
 

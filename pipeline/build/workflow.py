@@ -49,6 +49,7 @@ def build_engine(
     workspace: int | None = None,
     timing_cache: PathLike | None = None,
     device: int | None = None,
+    portable: bool = False,
     triton: PathLike | None = None,
     shapes: str | Sequence[str] = (),
     plugin: PathLike | Sequence[PathLike] = (),
@@ -77,6 +78,7 @@ def build_engine(
         workspace: the most scratch memory for TensorRT's layers, in MiB.
         timing_cache: a file of kernel timings to use and add to. By default one in the user's cache folder.
         device: the number of the GPU to build for. Default 0.
+        portable: build for all GPUs from Ampere on, at some cost in speed, and not only for this kind.
         triton: a Triton model repository to add the model to.
         shapes: for a graph that is no detector, "NAME:1x3x480x640" or "NAME:MIN:OPT:MAX" for each input.
         plugin: TensorRT plugin libraries to load first.
@@ -119,6 +121,7 @@ def build_engine(
         workspace_mib=workspace,
         timing_cache=None if timing_cache is None else Path(timing_cache),
         overwrite_cache=overwrite,
+        portable=portable,
     )
 
     target = _default_engine(source, precision) if output is None else Path(output)
@@ -130,6 +133,7 @@ def build_engine(
             workspace=workspace,
             timing_cache=timing_cache,
             device=device,
+            portable=portable or None,
             plugin=plugins or None,
         )
         return _write_calibrated_graph(source, calibration, target, repository, overwrite)
@@ -141,6 +145,9 @@ def build_engine(
         return _without_gpu(source, calibration, repository, overwrite)
 
     gpu = open_gpu(device or 0)
+    if portable and not trt.takes_portable_engines(gpu.compute_capability):
+        needs = "needs an Ampere or later GPU that is no Jetson"
+        raise PipelineError(f"{option('portable', True)} {needs}, and this is {gpu.name}. Leave it out.")
     inputs = [source.path, *plugins]
     check_engine_replaceable(target, overwrite=overwrite, inputs=inputs)
     if settings.timing_cache:
@@ -148,7 +155,7 @@ def build_engine(
         if settings.opt_level == 0:
             log.warning("warning: %s keeps no timings, so %s is not used", option("opt_level", 0), timing_cache)
     else:
-        settings = replace(settings, timing_cache=default_path(gpu.name), overwrite_cache=True)
+        settings = replace(settings, timing_cache=default_path(gpu.name, portable), overwrite_cache=True)
     if repository:
         check_repository(target, source.spec, repository, overwrite=overwrite)
     trt.load_plugins(plugins)
@@ -163,7 +170,7 @@ def build_engine(
     engine = build_verified(EngineRecipe(graph, spec, source.origin, profile, settings, gpu, target), baseline)
     write_engine(engine)
     log.info("Wrote %s (%.1f MB) in %.0f s", target, len(engine.plan) / 1e6, time.monotonic() - start)
-    compare_with_fp16(engine)
+    compare_with_fp16(target)
     if repository:
         write_repository(target, repository, overwrite=overwrite)
     return target

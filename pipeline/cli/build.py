@@ -32,6 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--workspace", type=positive, metavar="MIB", help="limit the scratch memory of TensorRT's layers")
     add("--timing-cache", type=Path, metavar="FILE", help="default: in the user's cache folder")
     add("--device", type=int, metavar="N", help="the GPU to build for (default: 0)")
+    add("--portable", action="store_true", help="for all GPUs from Ampere on, at some cost in speed")
     add("--triton", type=Path, metavar="DIR", help="also write a Triton model repository")
     add_gpu_arguments(parser)
     add_overwrite_argument(parser)
@@ -72,6 +73,7 @@ def run(args: argparse.Namespace) -> int:
                 workspace=args.workspace,
                 timing_cache=args.timing_cache,
                 device=args.device,
+                portable=args.portable,
                 triton=args.triton,
                 shapes=args.shapes,
                 plugin=args.plugin,

@@ -120,6 +120,8 @@ def _engine_rows(path: Path) -> Rows:
             "file": f"an {precision} engine for batches of up to {sidecar.batch}, from {sidecar.origin.name}",
             "built with": f"TensorRT {sidecar.tensorrt} at level {sidecar.opt_level} on {sidecar.gpu}",
         }
+        if sidecar.portable:
+            rows["built with"] += ", for all GPUs from Ampere on"
         if sidecar.spec:
             rows["verified"] = _verification(sidecar.verification)
             rows |= _detector_rows(sidecar.spec)

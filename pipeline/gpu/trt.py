@@ -16,6 +16,7 @@ log = logging.getLogger("pipeline")
 _errors: deque[str] = deque(maxlen=3)
 _HALF_LAYERS = {"CONVOLUTION", "DECONVOLUTION", "ACTIVATION", "ELEMENTWISE", "POOLING", "RESIZE"}
 NEWEST = (11, 0)  # the major version that the extras install
+_AMPERE = (8, 0)
 
 
 def _version(module: Any) -> tuple[int, ...]:
@@ -55,12 +56,21 @@ def check_gpu(name: str, compute_capability: str, version: tuple[int, ...] | Non
         least = (6, 0)
     elif version < (10, 5):
         least = (7, 0)
-    if tuple(map(int, compute_capability.split("."))) < least:
+    if _as_numbers(compute_capability) < least:
         raise PipelineError(
             f"{name} has compute capability {compute_capability}, and TensorRT {version[0]}.{version[1]} needs "
             f"{least[0]}.{least[1]} or more. Use a newer GPU or an older TensorRT (10.4 takes 7.0, and 8.6 takes 6.0). "
             "On the CPU, use the ONNX file."
         )
+
+
+def takes_portable_engines(compute_capability: str) -> bool:
+    """Whether this machine's GPU can build and run engines with TensorRT's hardware compatibility."""
+    return _as_numbers(compute_capability) >= _AMPERE and not is_jetson()
+
+
+def _as_numbers(compute_capability: str) -> tuple[int, ...]:
+    return tuple(map(int, compute_capability.split(".")))
 
 
 @cache

@@ -67,11 +67,14 @@ def fp16_twin(engine: Path) -> Path | None:
 
 def _recipe(engine: Path, precision: str) -> tuple[object, ...] | None:
     """All that went into an engine of this precision, but the precision. None for any other engine."""
-    model = ModelFile.read(engine)
+    try:
+        model = ModelFile.read(engine)
+    except (PipelineError, OSError):  # a damaged neighbour is no twin
+        return None
     sidecar = model.sidecar
     if sidecar is None or sidecar.precision != precision:
         return None
-    return model.graphs[0].sha256, sidecar.batch, sidecar.opt_level, sidecar.tensorrt, sidecar.gpu
+    return model.graphs[0].sha256, sidecar.batch, sidecar.opt_level, sidecar.portable, sidecar.tensorrt, sidecar.gpu
 
 
 def _check_named(path: Path) -> None:

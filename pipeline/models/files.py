@@ -62,6 +62,8 @@ def rebuild_words(graph: Path, engine: Path, sidecar: Sidecar) -> list[object]:
     words: list[object] = [graph, "-o", engine, f"--{sidecar.precision}"]
     if sidecar.spec:
         words += ["--batch", sidecar.batch]
+    if sidecar.portable:
+        words.append("--portable")
     return words
 
 

@@ -4,15 +4,22 @@ import hashlib
 import json
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import onnx
 import pytest
 
 from pipeline import Detector, PipelineError
 from pipeline import spec as specs
-from pipeline.models.files import read_sidecar
+from pipeline.backends.tensorrt.engine import Engine
+from pipeline.models.files import EngineFile, read_sidecar
 from pipeline.outputs.records import record
 from tests.support import DEMO, SCENES, cli, fake_engine, photos, reference, share_found
+
+
+class Loading(Exception):
+    """An engine has passed the checks that come before its loading."""
 
 
 def one_message(engine):
@@ -27,6 +34,33 @@ def test_a_damaged_engine_gives_the_command_that_rebuilds_it(exported, tmp_path,
     engine.write_bytes(plan)
     message = one_message(engine)
     assert cause in message and f"build {tmp_path}/demo.onnx -o '{engine}' --fp16 --batch 32" in message
+
+
+@pytest.mark.parametrize(
+    ("portable", "capability", "cause"),
+    [
+        (False, "8.9", "another kind of GPU"),
+        (True, "7.5", "needs an Ampere or later GPU"),
+        (True, "8.0", None),
+        (True, "12.0", None),
+    ],
+)
+def test_only_a_portable_engine_is_loaded_on_another_gpu(exported, use_tensorrt, tmp_path, portable, capability, cause):
+    made = {"tensorrt": use_tensorrt("tensorrt_lean").__version__, "compute_capability": "9.0", "portable": portable}
+    file = EngineFile.read(fake_engine(tmp_path / "a.engine", exported(DEMO), **made))
+    gpu = SimpleNamespace(name="A card", compute_capability=capability, on_release=Mock(side_effect=Loading))
+    with pytest.raises(PipelineError if cause else Loading, match=cause) as raised:
+        Engine(file, gpu)
+    assert "--portable" not in str(raised.value)
+
+
+@pytest.mark.gpu
+def test_a_portable_engine_finds_the_same(exported, built, tmp_path):
+    original = built(exported(DEMO), "--portable")
+    engine = shutil.copy(original, tmp_path / "moved.engine")
+    specs.sidecar_path(engine).write_text(specs.dumps(replace(read_sidecar(original), compute_capability="8.6")))
+    with Detector(exported(DEMO)) as on_cpu, Detector(engine) as on_gpu:
+        assert share_found(on_gpu.stream(SCENES), map(record, on_cpu.stream(SCENES)), 0.9) >= 0.95
 
 
 @pytest.fixture

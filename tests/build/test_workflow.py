@@ -67,6 +67,31 @@ def test_the_keywords_reach_the_engine(model, gpu):
     assert len(list(Path("cache").rglob("An-Ada-*.cache"))) == 1
 
 
+def test_a_portable_engine_says_so_and_has_timings_of_its_own(model, gpu, monkeypatch):
+    given = []
+    monkeypatch.setattr(attempts, "build_plan", lambda *arguments: given.append(arguments[3]) or b"plan")
+    for flags in ([], ["--portable"]):
+        assert main(["build", "m.onnx", *flags]) == 0
+        assert EngineFile.read(Path("m.engine")).sidecar.portable == given[-1].portable == bool(flags)
+    assert given[0].timing_cache != given[1].timing_cache
+    assert "--portable" in str(EngineFile.read(Path("m.engine")).unusable("it is damaged"))
+
+
+def test_portable_is_refused_by_a_tensorrt_that_would_ignore_it(model, gpu):
+    with pytest.raises(PipelineError, match="cannot build portable engines"):
+        build_engine(model, portable=True)
+    assert not Path("m.engine").exists()
+
+
+@pytest.mark.parametrize(("capability", "is_jetson"), [("7.5", False), ("8.7", True)])
+def test_portable_is_refused_where_tensorrt_lacks_it(model, plans, monkeypatch, capability, is_jetson):
+    workflow.open_gpu(0).compute_capability = capability
+    monkeypatch.setattr("pipeline.gpu.trt.is_jetson", lambda: is_jetson)
+    with pytest.raises(PipelineError, match="portable=True needs an Ampere or later GPU"):
+        build_engine(model, portable=True)
+    assert not plans
+
+
 def test_int8_is_built_from_the_float_model_or_from_its_calibrated_graph(model, plans):
     calibration = {"int8": True, "calib": str(SCENES[0].parent), "calib_images": 8, "max_float": 0}
     graph = build_engine(model, output="m.int8.onnx", **calibration)

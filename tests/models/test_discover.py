@@ -279,4 +279,7 @@ def test_an_int8_engine_finds_only_its_true_twin(project):
     assert fp16_twin(project.build(graph, "weights/a.engine", precision="int8")) == engine
     assert fp16_twin(project.build(project.calibrate(checkpoint, graph), precision="int8")) == engine
     assert fp16_twin(project.build(graph, "weights/b.engine", precision="int8", opt_level=0)) is None
+    assert fp16_twin(project.build(graph, "weights/c.engine", precision="int8", portable=True)) is None
     assert fp16_twin(engine) is None
+    Path("weights/b.engine.json").write_text("{")
+    assert fp16_twin(Path("weights/a.engine")) == engine

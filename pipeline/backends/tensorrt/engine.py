@@ -1,5 +1,6 @@
 """A loaded engine, and execution contexts to run it in. Importing this needs neither TensorRT nor CUDA."""
 
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -62,10 +63,16 @@ class Engine:
 
     def _check_machine(self) -> None:
         made = self.file.sidecar
+        if made is None:
+            return
         version = trt.api().__version__
-        if made and made.tensorrt != version:
+        if made.tensorrt != version:
             raise self.file.unusable(f"it was built with TensorRT {made.tensorrt}, and this is {version}")
-        if made and made.compute_capability != self.gpu.compute_capability:
+        if made.portable:
+            if not trt.takes_portable_engines(self.gpu.compute_capability):
+                cause = f"a portable engine needs an Ampere or later GPU that is no Jetson, and this is {self.gpu.name}"
+                raise replace(self.file, sidecar=replace(made, portable=False)).unusable(cause)  # to rebuild it without
+        elif made.compute_capability != self.gpu.compute_capability:
             raise self.file.unusable(f"it was built for another kind of GPU ({made.gpu}, not {self.gpu.name})")
 
     def _deserialize(self) -> Any:
