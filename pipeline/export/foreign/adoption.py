@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from pipeline.errors import option
-from pipeline.export.check import Reference
+from pipeline.export.check import Reference, probe_pictures
 from pipeline.export.foreign.anatomy import Anatomy
 from pipeline.export.foreign.batch import free_batch, gives_same_results
 from pipeline.export.foreign.batch_axis import follow_batch
@@ -21,6 +21,7 @@ from pipeline.export.foreign.focus import merge_focus
 from pipeline.export.foreign.identification import Identity, identify
 from pipeline.export.foreign.names import class_names
 from pipeline.export.foreign.options import ForeignOptions
+from pipeline.export.foreign.padding import mask_padding, needs_mask, padded_probes
 from pipeline.export.foreign.preprocessing import describe_input
 from pipeline.export.foreign.raw_maps import cut_at_raw_maps
 from pipeline.export.foreign.reference import own_predictions
@@ -47,7 +48,10 @@ def adopt_file(
     anatomy = Anatomy(file)
     identity = identify(anatomy, options)
     if file.has_default_size:
-        usual_size = FAMILIES[identity.family].size
+        family = FAMILIES[identity.family]
+        usual_size = family.size
+        if family.padded_size and needs_mask(file, identity):
+            usual_size = family.padded_size
         if usual_size != DEFAULT_SIZE:
             file.prefer_size(usual_size)
             anatomy = Anatomy(file)
@@ -58,6 +62,9 @@ def adopt_file(
     if file.is_grey:
         log.info("it takes one channel, so the export turns colour pictures grey")
     names = class_names(file, identity.head, names)
+    if needs_mask(file, identity):
+        mask_padding(file, identity)
+        anatomy = Anatomy(file)
 
     model = _cut_at_predictions(anatomy, identity, file.batch)
     free = _with_free_batch(anatomy, identity, model)
@@ -88,12 +95,14 @@ def _with_free_batch(anatomy: Anatomy, identity: Identity, fixed: onnx.ModelProt
     file = anatomy.file
     # Ultralytics' RT-DETR is left to `free_batch`: timing caches and calibrations are keyed by the graph that it gives.
     is_transformer = identity.family in QUERY_FAMILIES and not file.is_from_ultralytics
+    count = max(file.batch, 2)
+    images = padded_probes(count, identity.canvas) if needs_mask(file, identity) else probe_pictures(count, *file.size)
     free = follow_batch(fixed) if is_transformer else free_batch(fixed)
-    if free is not None and gives_same_results(free, fixed, file.batch, file.size, any_row_order=is_transformer):
+    if free is not None and gives_same_results(free, fixed, file.batch, images, any_row_order=is_transformer):
         return free
     if file.has_free_batch:  # then its own shape arithmetic can stay, though that is slower
         free = _cut_at_predictions(anatomy, identity, "batch")
-        if gives_same_results(free, fixed, file.batch, file.size, any_row_order=is_transformer):
+        if gives_same_results(free, fixed, file.batch, images, any_row_order=is_transformer):
             return free
     return None
 

@@ -3,8 +3,6 @@
 import numpy as np
 import onnx
 
-from pipeline.export.check import probe_pictures
-from pipeline.export.sizes import Size
 from pipeline.graph.inference import open_session
 from pipeline.graph.ops import Graph, Node, Ops, Tensor, gs, to_graph, to_model
 from pipeline.spec import INPUT
@@ -87,13 +85,13 @@ def _batched_shape(ops: Ops, data: Tensor, per_image: list[int]) -> Tensor:
 
 
 def gives_same_results(
-    free: onnx.ModelProto, fixed: onnx.ModelProto, batch: int, size: Size, any_row_order: bool = False
+    free: onnx.ModelProto, fixed: onnx.ModelProto, batch: int, images: np.ndarray, any_row_order: bool = False
 ) -> bool:
     """Whether `free`, in batches of other sizes and in another order, gives each image what `fixed` gives it.
 
-    `any_row_order` is for outputs [B,queries,...] whose queries are picked by rank, so that rounding can swap two.
+    `images` are whole batches of `fixed`, and at least two. `any_row_order` is for outputs [B,queries,...] whose
+    queries are picked by rank, so that rounding can swap two.
     """
-    images = probe_pictures(max(batch, 2), *size)
     session = open_session(fixed)
     runs = [session.run(None, {INPUT: part}) for part in np.split(images, len(images) // batch)]
     wanted = [np.concatenate(parts) for parts in zip(*runs, strict=True)]

@@ -15,6 +15,7 @@ class Family:
     needs_nms: bool = True
     has_no_object_class: bool = False  # its last class means "no object", and a box has only the best of the others
     size: Size = DEFAULT_SIZE  # for a file that takes any
+    padded_size: Size | None = None  # for one that also takes a mask of the padding, if the family is trained so
 
     @property
     def has_one_table(self) -> bool:
@@ -36,7 +37,7 @@ FAMILIES: dict[FamilyName, Family] = {
     "yolov6": Family("YOLOv6", _LETTERBOXED, leading_columns=5),
     "yolov7": Family("YOLOv7", _LETTERBOXED, leading_columns=5),
     "yolox": Family("YOLOX", _YOLOX, leading_columns=5),
-    "detr": Family("DETR", _DETR, needs_nms=False, has_no_object_class=True, size=(800, 800)),
+    "detr": Family("DETR", _DETR, needs_nms=False, has_no_object_class=True, size=(800, 800), padded_size=(1066, 1066)),
     "rtdetr": Family("RT-DETR", _RTDETR, needs_nms=False),
     "dfine": Family("D-FINE", _RTDETR, needs_nms=False),
     "rfdetr": Family("RF-DETR", replace(_DETR, activation="sigmoid"), needs_nms=False),

@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -20,6 +20,14 @@ from pipeline.graph.inference import open_session
 from pipeline.graph.ops import STANDARD_DOMAINS, Graph, Ops, gs, replace, to_model
 
 
+class PixelMask(NamedTuple):
+    """The tensor of ones that stands for the input [B,H,W] by which `transformers` tells pixels from padding."""
+
+    name: str
+    dtype: np.dtype
+    sides: list[int | None]  # None where they are the image's
+
+
 class ForeignFile:
     """An ONNX file that another tool made, in FP32 and with the batch of images as its only input.
 
@@ -31,6 +39,7 @@ class ForeignFile:
         size, batch: the (height, width) and the number of images that it is run with.
         has_free_size, has_free_batch: whether the file leaves those open.
         has_default_size: whether neither the file nor the user has said which size to use.
+        pixel_mask: what has taken the place of that input, if the file had it.
     """
 
     def __init__(self, path: Path, layout: InputLayout | None, size: Size | None) -> None:
@@ -59,7 +68,7 @@ class ForeignFile:
         self._sides = sides
         self.batch = shape[0] or 1
         self.has_free_batch = shape[0] is None
-        self._remove_mask_input(images)
+        self.pixel_mask = self._remove_mask_input(images)
         self._remove_scale_input(images)
 
     @property
@@ -149,20 +158,25 @@ class ForeignFile:
             raise self.no_detector(f"takes {listed or 'no input'}, not one batch of images")
         return images[0]
 
-    def _remove_mask_input(self, images: onnx.ValueInfoProto) -> None:
-        """Make ones of the input [B,H,W] by which `transformers` tells an image's pixels from padding."""
+    def _remove_mask_input(self, images: onnx.ValueInfoProto) -> PixelMask | None:
+        """Make ones of the input `pixel_mask`."""
         masks = [value for value in onnxfile.fed_inputs(self.model) if value.name == "pixel_mask"]
         if not masks or len(onnxfile.declared_shape(masks[0])) != 3:
-            return
+            return None
         graph = gs.import_onnx(self.model)
         tensors = graph.tensors()
         mask = tensors[masks[0].name]
         ops = Ops(graph)
         shape = ops("Gather", ops("Shape", tensors[images.name]), [0, 2, 3])
-        fixed = np.array([length or 0 for length in onnxfile.declared_shape(masks[0])], np.int64)
-        replace(mask, ops("Expand", np.ones(1, mask.dtype), ops("Where", fixed > 0, fixed, shape)))
+        declared = onnxfile.declared_shape(masks[0])
+        fixed = np.array([length or 0 for length in declared], np.int64)
+        ones = ops("Expand", np.ones(1, mask.dtype), ops("Where", fixed > 0, fixed, shape))
+        replace(mask, ones)
         graph.inputs.remove(mask)
         self.model.graph.CopyFrom(to_model(graph).graph)
+        if ones.name not in graph.tensors():  # nothing reads it
+            return None
+        return PixelMask(ones.name, mask.dtype, declared[1:])
 
     def _remove_scale_input(self, images: onnx.ValueInfoProto) -> None:
         """Make ones of a second input [B,2], which scales boxes back to the photo. That is the runtime's job."""

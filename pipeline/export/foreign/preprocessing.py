@@ -95,7 +95,11 @@ def refuse_own_resizing(anatomy: Anatomy) -> None:
 def _applicable_defaults(anatomy: Anatomy, family: Family, asked: ForeignOptions) -> ForeignOptions:
     """The family's defaults, without those that the graph or the user's options make void."""
     defaults = family.defaults
-    notes = read_notes(anatomy.file)
+    file = anatomy.file
+    # The way of a mask through the network builds a fixed batch size in, beyond what we can free.
+    if family.padded_size and file.pixel_mask and file.has_free_size and file.has_free_batch:
+        defaults = replace(defaults, resize="top-left")
+    notes = read_notes(file)
     if notes is not None:
         defaults = notes.normalisation.over(defaults)
     # What a graph does to its input itself replaces the family's habit, in a way that only the user knows.
@@ -109,11 +113,9 @@ def _applicable_defaults(anatomy: Anatomy, family: Family, asked: ForeignOptions
     if asked_range is not None and asked_range != defaults.input_range:
         defaults = _with_plain_range(defaults, asked_range)
 
-    if anatomy.file.takes_integers:
+    if file.takes_integers:
         if asked.mean or asked.std or asked.input_range == 1:
-            raise PipelineError(
-                f"{anatomy.file.path} takes whole levels from 0 to 255, so it cannot take them normalised"
-            )
+            raise PipelineError(f"{file.path} takes whole levels from 0 to 255, so it cannot take them normalised")
         defaults = _with_plain_range(defaults, 255)
     return defaults
 

@@ -1,6 +1,7 @@
 """The DETR family, on tiny seeded networks that have each member's layers and its exporter's outputs."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -216,22 +217,67 @@ def test_detr_keeps_overlapping_boxes_each_under_its_best_class(path):
     np.testing.assert_allclose(found.confidence, best, atol=1e-5)
 
 
-@pytest.mark.parametrize("mask_sides", [{}, {1: "height", 2: "width"}])
-def test_a_transformers_export_with_free_axes_and_a_pixel_mask(path, mask_sides):
-    model = Detr()
+class MaskedDetr(Detr):
+    """Takes `pixel_mask`, and attends only to the cells that it marks."""
 
-    def masked(x, mask):
-        cells = nn.functional.interpolate(mask[:, None].float(), (HEIGHT // 8, WIDTH // 8))
-        return model.heads(model.decode(model.encode(x) * cells.flatten(1)[..., None]))
+    def forward(self, x, mask):
+        maps = self.stem(x)
+        padding = nn.functional.interpolate(mask[:, None].float(), maps.shape[2:]).flatten(1) == 0
+        cells = maps.flatten(2).transpose(1, 2)
+        weights = (self.queries @ cells.transpose(1, 2)).masked_fill(padding[:, None], -1e30).softmax(2)
+        return self.heads(self.queries + weights @ cells)
 
-    inputs = torch.rand(2, 3, HEIGHT, WIDTH), torch.ones(2, HEIGHT, WIDTH, dtype=torch.int64)
-    axes = {
-        "pixel_values": {0: "batch_size", 1: "num_channels", 2: "height", 3: "width"},
-        "pixel_mask": {0: "batch_size", **mask_sides},
-    }
-    save(model, path, *inputs, function=masked, opset=17, input_names=list(axes), dynamic_axes=axes)
-    _, spec = adopted(path, model.predict, "--imgsz", f"{HEIGHT}x{WIDTH}")
-    assert (spec.family, spec.fixed_batch) == ("DETR", None)
+    def predict(self, x, height=HEIGHT, width=WIDTH):
+        """As `transformers` does for a picture of this size in a padded batch."""
+        mask = torch.zeros(len(x), *x.shape[2:])
+        mask[:, :height, :width] = 1
+        logits, boxes = self((x - MEAN) / STD, mask)
+        scores = logits.softmax(2)
+        scores[..., -1] = 0
+        return in_pixels(boxes, x[..., :height, :width]), scores
+
+    def save(self, path, batch_axis=True, mask_sides=True):
+        inputs = torch.rand(2, 3, HEIGHT, WIDTH), torch.ones(2, HEIGHT, WIDTH, dtype=torch.int64)
+        batch = {0: "batch_size"} if batch_axis else {}
+        axes = {
+            "pixel_values": {**batch, 1: "num_channels", 2: "height", 3: "width"},
+            "pixel_mask": {**batch, 1: "height", 2: "width"} if mask_sides else batch,
+        }
+        return save(self, path, *inputs, opset=17, input_names=list(axes), dynamic_axes=axes)
+
+
+@pytest.mark.parametrize("mask_sides", [False, True])
+def test_a_detr_with_a_pixel_mask_keeps_each_picture_s_shape(path, mask_sides):
+    model = MaskedDetr()
+    adopted(model.save(path, mask_sides=mask_sides), model.predict, "--imgsz", f"{HEIGHT}x{WIDTH}", "--conf", 0)
+    sizes = [(HEIGHT, WIDTH), (HEIGHT, 41), (23, WIDTH), (HEIGHT, 8)]
+    images = [np.random.default_rng(0).integers(256, size=(*size, 3), dtype=np.uint8) for size in sizes]
+    with Detector(path.with_suffix(".e2e.onnx"), batch=4) as detector:
+        results = detector(images)
+        assert np.isfinite(detector(np.full((9, 9, 3), 114, np.uint8)).xyxy).all()  # a picture that is all border
+    for image, (height, width), found in zip(images, sizes, results, strict=True):
+        canvas = torch.full((1, 3, HEIGHT, WIDTH), 114.0)
+        canvas[0, :, :height, :width] = torch.from_numpy(image).flip(2).permute(2, 0, 1)
+        with torch.no_grad():
+            boxes, scores = model.predict(canvas / 255, height, width)
+        best = scores[0].amax(1).sort(descending=True)
+        np.testing.assert_allclose(found.confidence, best.values, atol=1e-5)
+        np.testing.assert_allclose(found.xyxy, boxes[0, best.indices].numpy().clip(0, [width, height] * 2), atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("batch_axis", "flags", "canvas"),
+    [
+        (True, [], Canvas(1066, 1066, resize="top-left")),
+        (True, ["--resize", "stretch"], Canvas(800, 800, resize="stretch")),
+        (False, [], Canvas(800, 800, resize="stretch")),
+    ],
+)
+def test_the_canvas_of_a_detr_that_takes_any_size(path, batch_axis, flags, canvas):
+    model = MaskedDetr()
+    predict = partial(model.predict, height=canvas.height, width=canvas.width)
+    _, spec = adopted(model.save(path, batch_axis), predict, *flags)
+    assert (spec.canvas, spec.fixed_batch) == (canvas, None)
 
 
 @pytest.mark.parametrize(("make", "columns"), [(Detr, 92), (RfDetr, 91)])
