@@ -4,6 +4,7 @@ import io
 import json
 import re
 import socket
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -95,9 +96,16 @@ def test_a_large_form_stays_off_the_disk(client, monkeypatch):
         ),
         (
             "multipart/form-data; boundary=b7",
-            b'A preamble\r\n--b7\r\ncontent-disposition:form-data; filename="a; name=b.jpg"; name="file"\r\nA: b',
+            b'--b7\r\ncontent-disposition:form-data; filename="a; name=b.jpg"; name="file"\r\nA: b',
             b"\r\nAn epilogue",
             "a; name=b.jpg",
+        ),
+        pytest.param(
+            "multipart/form-data; boundary=b7",
+            b'A preamble\r\n--b7\r\nContent-Disposition: form-data; name="file"',
+            b"",
+            None,
+            marks=pytest.mark.skipif(sys.version_info < (3, 11), reason="its python-multipart refuses a preamble"),
         ),
     ],
 )

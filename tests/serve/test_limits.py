@@ -64,7 +64,7 @@ def test_a_client_that_sends_its_huge_body_anyway_hears_why(client, connection):
     [
         pytest.param(b"POST /detect HTTP/1.1\r\nCookie: " + b"a" * 65_510, b"64 KiB", id="a long header"),
         pytest.param(b"GET /health HTTP/1.1\r\n" + b"A: b\r\n" * 10_920, b"64 KiB", id="many headers"),
-        pytest.param(b"GET /model HTTP/1.1\r\n\r\n" * 300, b"without waiting", id="many requests"),
+        pytest.param(b"GET /model HTTP/1.1\r\nHost: localhost\r\n\r\n" * 300, b"without waiting", id="many requests"),
     ],
 )
 def test_what_comes_before_a_body_has_a_limit_too(client, sent, cause):
