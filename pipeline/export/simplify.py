@@ -4,8 +4,12 @@ import onnx
 
 from pipeline.errors import require
 
-# These passes write operators that only ONNX Runtime has. Versions of onnxsim without them ignore the names.
-_SKIPPED_PASSES = ("fuse_attention", "fuse_gqa")
+# Versions of onnxsim without a pass ignore its name.
+_SKIPPED_PASSES = (
+    "fuse_attention",  # this and the next write operators that only ONNX Runtime has
+    "fuse_gqa",
+    "fuse_pad_into_pool",  # in older versions, a MaxPool then ignores a border of zeros
+)
 
 
 def simplify(model: onnx.ModelProto) -> onnx.ModelProto:

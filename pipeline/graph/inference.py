@@ -8,6 +8,9 @@ import onnxruntime
 from pipeline.concurrency import cores
 from pipeline.errors import PipelineError
 
+# Older versions, such as 1.18, merge YOLOv3-tiny's border of zeros into the pooling after it, which then ignores them.
+_WRONG_OPTIMIZERS = {"Pad_Fusion"}
+
 
 def open_session(
     model: onnx.ModelProto, threads: int | None = None, profile: Path | None = None
@@ -31,6 +34,8 @@ def open_session(
     # Compute Q/DQ graphs in float, as written: the integer kernels saturate on processors without VNNI.
     options.add_session_config_entry("session.disable_quant_qdq", "1")
     try:
-        return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(
+            model.SerializeToString(), options, ["CPUExecutionProvider"], disabled_optimizers=_WRONG_OPTIMIZERS
+        )
     except Exception as error:  # its exception classes share no base
         raise PipelineError(f"ONNX Runtime cannot load the model ({error}). Export it again.") from error
