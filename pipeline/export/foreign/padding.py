@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from pipeline.errors import PipelineError, option
 from pipeline.export.check import probe_pictures
 from pipeline.export.foreign.families import FAMILIES
 from pipeline.export.foreign.file import ForeignFile
@@ -28,6 +29,11 @@ def needs_mask(file: ForeignFile, identity: Identity) -> bool:
 def mask_padding(file: ForeignFile, identity: Identity) -> None:
     """Make the file's graph mask the border and give boxes in shares of the canvas, and `identity` read those."""
     assert file.pixel_mask is not None
+    if not _is_laid_out_as_usual(file, identity):
+        raise PipelineError(
+            f"the input or the boxes of {file.path} are not those of `transformers`, so its border cannot be masked. "
+            f"Add {option('resize', 'stretch')}."
+        )
     graph = gs.import_onnx(file.model)
     tensors = graph.tensors()
     ops = Ops(graph)
@@ -62,6 +68,15 @@ def padded_probes(count: int, canvas: Canvas) -> np.ndarray:
     images[0::2, :, canvas.height // 2 :] = canvas.pad / 255
     images[1::2, :, :, canvas.width // 2 :] = canvas.pad / 255
     return images
+
+
+def _is_laid_out_as_usual(file: ForeignFile, identity: Identity) -> bool:
+    """Whether a file takes colour planes, and yields boxes [B,queries,4] in shares of the picture."""
+    table = identity.head.boxes
+    coding = identity.head.coding
+    has_own_tensor = table.width == 4 and len(table.pieces) == 1 and not table.pieces[0].planes
+    in_shares = coding.scale != (1, 1) and not coding.y_first
+    return has_own_tensor and in_shares and not (file.is_nhwc or file.is_grey or file.takes_integers)
 
 
 def _used_length(ops: Ops, levels_off: Tensor, length: int) -> Tensor:

@@ -280,6 +280,17 @@ def test_the_canvas_of_a_detr_that_takes_any_size(path, batch_axis, flags, canva
     assert (spec.canvas, spec.fixed_batch) == (canvas, None)
 
 
+def test_a_border_is_not_masked_for_boxes_that_the_file_has_scaled(path, capsys):
+    class InPixels(MaskedDetr):
+        def forward(self, x, mask):
+            logits, boxes = super().forward(x, mask)
+            return logits, boxes * torch.tensor([WIDTH, HEIGHT] * 2)
+
+    flags = ["--head", "detr", "--imgsz", f"{HEIGHT}x{WIDTH}"]
+    assert "Add --resize stretch" in refusal(capsys, InPixels().save(path), *flags)
+    adopted(path, MaskedDetr().predict, *flags, "--resize", "stretch")
+
+
 @pytest.mark.parametrize(("make", "columns"), [(Detr, 92), (RfDetr, 91)])
 def test_coco_names_follow_cocos_category_ids(path, make, columns):
     model = make(columns)
