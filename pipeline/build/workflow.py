@@ -145,9 +145,8 @@ def build_engine(
         return _without_gpu(source, calibration, repository, overwrite)
 
     gpu = open_gpu(device or 0)
-    if portable and not trt.takes_portable_engines(gpu.compute_capability):
-        needs = "needs an Ampere or later GPU that is no Jetson"
-        raise PipelineError(f"{option('portable', True)} {needs}, and this is {gpu.name}. Leave it out.")
+    if portable and (need := trt.unmet_portable_need(gpu.name, gpu.compute_capability)):
+        raise PipelineError(f"{option('portable', True)} {need}. Leave it out.")
     inputs = [source.path, *plugins]
     check_engine_replaceable(target, overwrite=overwrite, inputs=inputs)
     if settings.timing_cache:

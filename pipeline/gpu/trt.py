@@ -64,9 +64,11 @@ def check_gpu(name: str, compute_capability: str, version: tuple[int, ...] | Non
         )
 
 
-def takes_portable_engines(compute_capability: str) -> bool:
-    """Whether this machine's GPU can build and run engines with TensorRT's hardware compatibility."""
-    return _as_numbers(compute_capability) >= _AMPERE and not is_jetson()
+def unmet_portable_need(name: str, compute_capability: str) -> str | None:
+    """Why this machine's GPU cannot build or run portable engines, as the end of a sentence. None if it can."""
+    if _as_numbers(compute_capability) >= _AMPERE and not is_jetson():
+        return None
+    return f"needs an Ampere or later GPU that is no Jetson, and this is {name}"
 
 
 def _as_numbers(compute_capability: str) -> tuple[int, ...]:

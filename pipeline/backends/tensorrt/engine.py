@@ -69,9 +69,10 @@ class Engine:
         if made.tensorrt != version:
             raise self.file.unusable(f"it was built with TensorRT {made.tensorrt}, and this is {version}")
         if made.portable:
-            if not trt.takes_portable_engines(self.gpu.compute_capability):
-                cause = f"a portable engine needs an Ampere or later GPU that is no Jetson, and this is {self.gpu.name}"
-                raise replace(self.file, sidecar=replace(made, portable=False)).unusable(cause)  # to rebuild it without
+            need = trt.unmet_portable_need(self.gpu.name, self.gpu.compute_capability)
+            if need:
+                to_rebuild = replace(self.file, sidecar=replace(made, portable=False))
+                raise to_rebuild.unusable(f"a portable engine {need}")
         elif made.compute_capability != self.gpu.compute_capability:
             raise self.file.unusable(f"it was built for another kind of GPU ({made.gpu}, not {self.gpu.name})")
 
