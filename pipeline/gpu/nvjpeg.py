@@ -31,6 +31,14 @@ def _library() -> ctypes.CDLL:
         raise PipelineError(f"cannot load nvJPEG. Install it: {install_command('gpu')}") from error
 
 
+def version() -> str:
+    """The library's version, such as 13.0.1."""
+    numbers = [ctypes.c_int() for _ in range(3)]
+    for kind, number in enumerate(numbers):
+        _library().nvjpegGetProperty(kind, byref(number))
+    return ".".join(str(number.value) for number in numbers)
+
+
 class Codec:
     """A library handle, which threads share. `available` is False if this GPU lacks the back end."""
 

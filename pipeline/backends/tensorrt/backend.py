@@ -4,7 +4,6 @@ A call to `run` takes one batch through every stage in turn: read, decode, infer
 calls run side by side, each with a stager of its own, and take turns on a few runners.
 """
 
-import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -18,13 +17,14 @@ from pipeline.backends.inputs import HostImage, copy_image, load_image, shrunk
 from pipeline.backends.request import apply_options, users_max_det
 from pipeline.backends.tensorrt.engine import Engine
 from pipeline.backends.tensorrt.foreign import describe_engine
+from pipeline.backends.tensorrt.jpeg_codec import open_codec
 from pipeline.backends.tensorrt.runner import Runner, padded_batch
 from pipeline.backends.tensorrt.staging import Stager, groups
 from pipeline.backends.tiled import GROUP_BYTES, Picture, TiledRun, Tiler
 from pipeline.concurrency import LastingPool, ResourcePool, cores
-from pipeline.errors import ImageError, PipelineError, command, option
+from pipeline.errors import ImageError, PipelineError, command
 from pipeline.geometry import Placement, place
-from pipeline.gpu import nvjpeg, trt
+from pipeline.gpu import trt
 from pipeline.gpu.arrays import GpuArrays
 from pipeline.gpu.cuda import Gpu, LaunchQueue
 from pipeline.images.pictures import DeviceImage, Frame
@@ -32,8 +32,6 @@ from pipeline.models.files import EngineFile
 from pipeline.results import BatchResult
 from pipeline.spec import INPUT
 from pipeline.tiling.grid import Tiling
-
-log = logging.getLogger("pipeline")
 
 Staged = tuple[int, DeviceImage, Placement]  # an image on the GPU, after its index in the batch
 _NOT_JPEG = (".png", ".webp", ".tif", ".tiff", ".bmp", ".avif", ".heic")
@@ -52,7 +50,7 @@ class TensorRTBackend:
     def __init__(self, file: EngineFile, gpu: Gpu, options: BackendOptions) -> None:
         self.gpu = gpu
         with LastingPool(1, "pipeline-nvjpeg") as aside:  # nvJPEG takes longer to start than an engine to load
-            starting_codec = aside.submit(_open_codec, gpu, options.decoder)
+            starting_codec = aside.submit(open_codec, gpu, options.decoder)
             engine = Engine(file, gpu)
             self.spec = describe_engine(engine)
             self.thresholds = apply_options(self.spec, file.path, options)
@@ -257,20 +255,3 @@ def _may_be_jpeg(item: Any) -> bool:
     if isinstance(item, str):
         return not item[-5:].lower().endswith(_NOT_JPEG)
     return isinstance(item, bytes)
-
-
-def _open_codec(gpu: Gpu, decoder: str) -> nvjpeg.Codec | None:
-    """nvJPEG on the best of its back ends that `decoder` allows, or None to decode on the CPU."""
-    backends = {"cpu": (), "auto": (nvjpeg.HARDWARE,), "gpu": (nvjpeg.HARDWARE, nvjpeg.CUDA)}[decoder]
-    try:
-        for backend in backends:
-            codec = nvjpeg.Codec(gpu, backend)
-            if codec.available:
-                return codec
-    except PipelineError as error:
-        if decoder == "gpu":
-            raise
-        log.warning("warning: decoding JPEGs on the CPU: %s", error)
-    if decoder == "gpu":
-        raise PipelineError(f"nvJPEG does not start on this GPU. Use {option('decoder', 'cpu')}.")
-    return None
