@@ -4,13 +4,16 @@ setup.py and scripts/environment.sh use this before anything is installed, so it
 """
 
 import ctypes
+import re
 import sys
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _JETSON_RELEASE = Path("/etc/nv_tegra_release")
+_CONTAINER_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 # For each module, the packages that install it, the plainest first. Such twins overwrite each other unnoticed by pip.
 TWINS = {
@@ -61,6 +64,17 @@ def driver_cuda() -> int | None:
 
 def is_jetson() -> bool:
     return _JETSON_RELEASE.exists()
+
+
+def available_memory() -> int:
+    """The bytes of host memory that new processes can have, within a container's limit. 0 if that is not known."""
+    amounts = []
+    with suppress(OSError, IndexError):
+        amounts.append(1024 * int(re.findall(r"MemAvailable: +(\d+)", Path("/proc/meminfo").read_text())[0]))
+    for limit in _CONTAINER_MEMORY_LIMITS:
+        with suppress(OSError, ValueError):
+            amounts.append(int(Path(limit).read_text()))
+    return min(amounts, default=0)
 
 
 def gpu_extra() -> str:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import onnx
 
 from pipeline.build.builder import BuildError, Settings, build_plan
-from pipeline.build.forms import Form, forms_to_try
+from pipeline.build.forms import Form, formed_graph, forms_to_try
+from pipeline.build.side_by_side import time_side_by_side
 from pipeline.build.verification.check import Baseline, Verdict, check_engine, measure_speed
 from pipeline.build.verification.samples import too_few_objects
 from pipeline.errors import OutOfMemoryError, PipelineError, option
@@ -68,6 +69,8 @@ def build_verified(recipe: EngineRecipe, baseline: Baseline | None) -> EngineFil
 
 def _build(recipe: EngineRecipe, form: Form) -> EngineFile:
     settings = replace(recipe.settings, form=form)
+    formed = formed_graph(recipe.model, recipe.spec, settings.precision, form)
+    time_side_by_side(formed, recipe.profile, settings, recipe.gpu)
     plan = build_plan(recipe.model, recipe.spec, recipe.profile, settings, recipe.gpu)
     sidecar = Sidecar(
         spec=form.applied_to(recipe.spec),

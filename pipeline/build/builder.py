@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import onnx
 
-from pipeline.build.forms import Form, formed_graph
+from pipeline.build.forms import Form, FormedGraph, formed_graph
 from pipeline.build.monitor import BuildMonitor
 from pipeline.build.timing_cache import TimingCache
 from pipeline.errors import OutOfMemoryError, PipelineError, option
@@ -38,6 +38,7 @@ class Settings:
     overwrite_cache: bool = False  # replace that file if it does not fit, even if it is not ours
     portable: bool = False  # for all GPUs from Ampere on
     form: Form = field(default_factory=Form)
+    jobs: int | None = None  # processes that time kernels side by side; by default as many as fit
 
 
 class ParsedNetwork(NamedTuple):
@@ -58,23 +59,26 @@ def prepare(model: onnx.ModelProto, spec: Spec | None, profile: Profile, setting
 
     With a `spec`, the graph must end at the candidates. It is rewritten for speed, and gets its tail here.
     """
-    builder = trt.api().Builder(trt.logger())
-    config = _configure(builder, profile, settings)
     formed = formed_graph(model, spec, settings.precision, settings.form)
+    spec = settings.form.applied_to(spec)
+    if spec:
+        formed = formed._replace(model=attach_tail(formed.model, spec, for_engine=True))
+    prepared = prepare_formed(trt.new_builder(), formed, profile, settings)
+    if spec:
+        prepared.parsed.network.name = NETWORK_NAME  # after parsing, which names the network too
+    return prepared
+
+
+def prepare_formed(builder: Any, formed: FormedGraph, profile: Profile, settings: Settings) -> Prepared:
+    """As `prepare`, for a graph that is given to TensorRT as it is."""
+    config = _configure(builder, profile, settings)
     if settings.precision == "fp32":
         config.clear_flag(trt.api().BuilderFlag.TF32)
     if formed.allow_int8:
         trt.allow_int8(config)
-
-    model = formed.model
-    spec = settings.form.applied_to(spec)
-    if spec:
-        model = attach_tail(model, spec, for_engine=True)
-    parsed = _parse(builder, model, formed.weakly_typed)
-    if spec:
-        parsed.network.name = NETWORK_NAME  # after parsing, which names the network too
+    parsed = _parse(builder, formed.model, formed.weakly_typed)
     if formed.pins:
-        trt.set_precision(parsed.network, config, formed.pins.half if spec else set(), formed.pins.exact)
+        trt.set_precision(parsed.network, config, formed.pins.half, formed.pins.exact)
     return Prepared(builder, parsed, config)
 
 
@@ -103,9 +107,14 @@ def build_plan(
     return monitor.run(work)
 
 
+def is_short_of_memory(complaint: str) -> bool:
+    """Whether TensorRT's errors speak of too little memory."""
+    return bool(_OUT_OF_MEMORY.search(complaint))
+
+
 def _failure(reason: str, settings: Settings) -> PipelineError:
     """The error for a build that gave no plan."""
-    if not _OUT_OF_MEMORY.search(reason):
+    if not is_short_of_memory(reason):
         return BuildError(f"TensorRT could not build the engine ({reason}).")
     fix = f"Free some, or lower {option('batch')}."
     if settings.workspace_mib:

@@ -68,7 +68,8 @@ def formed_graph(model: onnx.ModelProto, spec: Spec | None, precision: Precision
     if is_quantized(model) and (weakly_typed or form.float_scales):
         return FormedGraph(model, weakly_typed, allow_int8=weakly_typed)
     if weakly_typed:
-        return FormedGraph(model, weakly_typed, half_and_exact(model, form.exact_attention))
+        pins = half_and_exact(model, form.exact_attention)
+        return FormedGraph(model, weakly_typed, pins if spec else pins._replace(half=set()))
     return FormedGraph(to_half(model, form.exact_attention), weakly_typed)
 
 

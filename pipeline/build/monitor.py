@@ -18,7 +18,9 @@ class BuilderInterrupted(KeyboardInterrupt):
     """Ctrl-C during a build. TensorRT may still be running, and may then crash the interpreter's normal exit."""
 
 
-class _Layers(NamedTuple):
+class Layers(NamedTuple):
+    """How far the timing of layers is."""
+
     done: int
     total: int
     start: float  # on the monotonic clock
@@ -30,11 +32,11 @@ class BuildMonitor:
     def __init__(self) -> None:
         self.is_attached = False
         self.is_stopping = False
-        self._layers: _Layers | None = None  # while they are being timed
+        self._layers: Layers | None = None  # while they are being timed
 
     def phase_start(self, phase: str, steps: int) -> None:
         if phase.lower() == _LAYER_PHASE:
-            self._layers = _Layers(0, steps, time.monotonic())
+            self._layers = Layers(0, steps, time.monotonic())
 
     def step_complete(self, phase: str, step: int) -> bool:
         if self._layers is not None:
@@ -48,13 +50,7 @@ class BuildMonitor:
             self._layers = None
 
     def status(self, elapsed: float) -> str:
-        """One line for the user, `elapsed` seconds into the build."""
-        line = f"Still building after {_minutes(elapsed)}"
-        layers = self._layers
-        if layers is None or not layers.done:
-            return line
-        left = (time.monotonic() - layers.start) / layers.done * (layers.total - layers.done)
-        return f"{line}: {layers.done} of {layers.total} layers are timed, and the rest take about {_minutes(left)}"
+        return status(elapsed, self._layers)
 
     def run(self, build: Callable[[], bytes]) -> bytes:
         """Run `build` on a thread of its own, so that this one can report and answer Ctrl-C."""
@@ -86,6 +82,15 @@ class BuildMonitor:
             builder.join(_STOPPING_SECONDS)
         except KeyboardInterrupt:
             return
+
+
+def status(elapsed: float, layers: Layers | None) -> str:
+    """One line for the user, `elapsed` seconds into the build."""
+    line = f"Still building after {_minutes(elapsed)}"
+    if layers is None or not layers.done:
+        return line
+    left = (time.monotonic() - layers.start) / layers.done * (layers.total - layers.done)
+    return f"{line}: {layers.done} of {layers.total} layers are timed, and the rest take about {_minutes(left)}"
 
 
 def _minutes(seconds: float) -> str:

@@ -48,6 +48,7 @@ def build_engine(
     opt_level: int | None = None,
     workspace: int | None = None,
     timing_cache: PathLike | None = None,
+    jobs: int | None = None,
     device: int | None = None,
     portable: bool = False,
     triton: PathLike | None = None,
@@ -77,6 +78,7 @@ def build_engine(
         opt_level: TensorRT's optimisation level, from 0 to 5. Default 3.
         workspace: the most scratch memory for TensorRT's layers, in MiB.
         timing_cache: a file of kernel timings to use and add to. By default one in the user's cache folder.
+        jobs: how many processes time kernels side by side. By default as many as cores and memory allow.
         device: the number of the GPU to build for. Default 0.
         portable: build for all GPUs from Ampere on, at some cost in speed, and not only for this kind.
         triton: a Triton model repository to add the model to.
@@ -111,7 +113,7 @@ def build_engine(
         max_float=max_float,
         no_guard=no_guard or None,
     )
-    _check_ranges(batch=batch, opt_level=opt_level, workspace=workspace, device=device)
+    _check_ranges(batch=batch, opt_level=opt_level, workspace=workspace, jobs=jobs, device=device)
     profile = profile_for(source.model, source.spec, batch, parse_shapes(_as_list(shapes)))
     plugins = [Path(library) for library in _as_list(plugin)]
     repository = None if triton is None else Path(triton)
@@ -119,9 +121,10 @@ def build_engine(
         precision=precision,
         opt_level=Settings.opt_level if opt_level is None else opt_level,
         workspace_mib=workspace,
-        timing_cache=None if timing_cache is None else Path(timing_cache),
+        timing_cache=None if timing_cache is None else Path(timing_cache).absolute(),
         overwrite_cache=overwrite,
         portable=portable,
+        jobs=jobs,
     )
 
     target = _default_engine(source, precision) if output is None else Path(output)
@@ -132,6 +135,7 @@ def build_engine(
             opt_level=opt_level,
             workspace=workspace,
             timing_cache=timing_cache,
+            jobs=jobs,
             device=device,
             portable=portable or None,
             plugin=plugins or None,
@@ -225,8 +229,9 @@ def _refuse_given(reason: str, **options: object) -> None:
             raise PipelineError(f"{option(name)} {reason}")
 
 
-def _check_ranges(*, batch: int | None, opt_level: int | None, workspace: int | None, device: int | None) -> None:
-    for name, value, least in (("batch", batch, 1), ("workspace", workspace, 1), ("device", device, 0)):
+def _check_ranges(*, opt_level: int | None, **numbers: int | None) -> None:
+    for name, value in numbers.items():
+        least = 0 if name == "device" else 1
         if value is not None and not (isinstance(value, int) and value >= least):
             raise PipelineError(f"{option(name)} must be a whole number of at least {least}, not {value!r}")
     if opt_level not in (None, *range(6)):

@@ -31,6 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--opt-level", type=int, choices=range(6), help="higher builds slower and runs faster (default: 3)")
     add("--workspace", type=positive, metavar="MIB", help="limit the scratch memory of TensorRT's layers")
     add("--timing-cache", type=Path, metavar="FILE", help="default: in the user's cache folder")
+    add("--jobs", type=positive, metavar="N", help="processes that time kernels (default: as many as fit)")
     add("--device", type=int, metavar="N", help="the GPU to build for (default: 0)")
     add("--portable", action="store_true", help="for all GPUs from Ampere on, at some cost in speed")
     add("--triton", type=Path, metavar="DIR", help="also write a Triton model repository")
@@ -72,6 +73,7 @@ def run(args: argparse.Namespace) -> int:
                 opt_level=args.opt_level,
                 workspace=args.workspace,
                 timing_cache=args.timing_cache,
+                jobs=args.jobs,
                 device=args.device,
                 portable=args.portable,
                 triton=args.triton,

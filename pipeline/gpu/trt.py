@@ -166,6 +166,10 @@ def new_context(engine: Any, scratch: int) -> Any:
     return context
 
 
+def new_builder() -> Any:
+    return api().Builder(logger())
+
+
 def new_network(builder: Any, weakly_typed: bool = False) -> Any:
     """An empty network. It is weakly typed before version 10, and on request where `can_type_weakly`."""
     flags = api().NetworkDefinitionCreationFlag

@@ -40,7 +40,7 @@ def run_subcommand(
     with subprocess.Popen(
         list(map(str, words)),
         cwd=target.parent,  # `-m` imports from the working folder first, where the user may have a pipeline.py
-        env=_environment(),
+        env=child_environment(),
         stdin=held,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -79,7 +79,7 @@ def _relay(verb: str, process: "subprocess.Popen[str]") -> str:
     return last
 
 
-def _environment() -> dict[str, str]:
+def child_environment() -> dict[str, str]:
     """An environment in which Python finds the modules that this process finds."""
     package_parent = Path(__file__).parents[2]
     folders = [str(Path(folder).absolute()) for folder in [*sys.path, str(package_parent)]]

@@ -13,12 +13,17 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from pipeline.build.builder import Settings, prepare
+from pipeline.build.builder import Settings, prepare_formed
+from pipeline.build.forms import formed_graph
+from pipeline.build.precision import PinnedTensors
+from pipeline.build.side_by_side import time_side_by_side
+from pipeline.build.timing_cache import TimingCache, default_path
 from pipeline.export.simplify import simplify
 from pipeline.files import write_atomic
 from pipeline.gpu import trt
+from pipeline.gpu.opening import open_gpu
 from pipeline.graph.ops import Ops, to_graph, to_model
-from pipeline.graph.shapes import parse_shapes
+from pipeline.graph.shapes import parse_shapes, profile_for
 from pipeline.spec import DETECTIONS
 from scripts.benchmarks.models import PEER_BATCH, PEER_THRESHOLDS, ModelName
 
@@ -76,16 +81,21 @@ def build(path: Path, opt_level: int) -> None:
     """Build as their exporter does: on TensorRT 8, in FP16 wherever the builder likes."""
     model = onnx.load(path)
     kind = ModelName.parse(path.stem).kind
-    profile = parse_shapes([_DYNAMIC_SHAPES]) if kind == "dynamic" else {}
-    if trt.strongly_typed():
-        prepared = prepare(model, None, profile, Settings("fp16", opt_level))
-    else:
-        prepared = prepare(model, None, profile, Settings("fp32", opt_level))  # pins no layer's precision
-        prepared.config.set_flag(trt.api().BuilderFlag.FP16)
-        prepared.config.set_flag(trt.api().BuilderFlag.TF32)
+    profile = parse_shapes([_DYNAMIC_SHAPES]) if kind == "dynamic" else profile_for(model, None, None, {})
+    gpu = open_gpu(0)
+    settings = Settings("fp16", opt_level, timing_cache=default_path(gpu.name, portable=False), overwrite_cache=True)
+    formed = formed_graph(model, None, "fp16", settings.form)
+    if formed.pins:
+        formed = formed._replace(pins=PinnedTensors(half=set(), exact=set()))
+    time_side_by_side(formed, profile, settings, gpu)
+    prepared = prepare_formed(trt.new_builder(), formed, profile, settings)
+    assert settings.timing_cache
+    timings = TimingCache(prepared.config, settings.timing_cache, overwrite=True) if opt_level else None
     plan = prepared.builder.build_serialized_network(prepared.parsed.network, prepared.config)
     if plan is None:
         raise RuntimeError(trt.complaint())
+    if timings:
+        timings.save()
     header = b"" if kind == "plain" else _ultralytics_header(model)
     write_atomic(path.with_suffix(".engine"), header + bytes(plan))
 

@@ -127,7 +127,7 @@ def outcomes(exported, tmp_path, monkeypatch):
     shutil.copy(exported(DEMO), tmp_path / "work" / "m.onnx")
     monkeypatch.chdir(tmp_path / "work")
     pretend_version(monkeypatch, "8.6.0")
-    card = SimpleNamespace(name="An Ada", compute_capability="8.9", current=nullcontext)
+    card = SimpleNamespace(name="An Ada", compute_capability="8.9", current=nullcontext, memory=lambda: (0, 0))
     monkeypatch.setattr(workflow, "gpu_count", lambda: 1)
     monkeypatch.setattr(workflow, "open_gpu", lambda ordinal: card)
     monkeypatch.setattr(attempts, "build_plan", build_plan)

@@ -34,7 +34,7 @@ def model(exported, tmp_path, monkeypatch):
 
 @pytest.fixture
 def gpu(model, api, monkeypatch):
-    card = SimpleNamespace(name="An Ada", compute_capability="8.9", current=nullcontext)
+    card = SimpleNamespace(name="An Ada", compute_capability="8.9", current=nullcontext, memory=lambda: (0, 0))
     monkeypatch.setattr(workflow, "gpu_count", lambda: 1)
     monkeypatch.setattr(workflow, "open_gpu", lambda ordinal: card)
     monkeypatch.setattr(workflow, "_baseline", lambda *_: None)  # nothing can run these engines
