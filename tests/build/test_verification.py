@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
+from pipeline import build_engine
 from pipeline.build import forms
 from pipeline.build.attempts import EngineRecipe, _build
 from pipeline.build.builder import Settings
@@ -18,11 +19,11 @@ from pipeline.build.verification import samples
 from pipeline.build.verification.check import Baseline, check_backend, check_engine, measure_speed
 from pipeline.graph.ops import Ops, to_graph, to_model
 from pipeline.graph.shapes import profile_for
-from pipeline.models.files import EngineFile
+from pipeline.models.files import EngineFile, read_sidecar
 from pipeline.spec import EXTRAS, PROTOS, SCORES
 from tests.build import simulation
 from tests.build.simulation import candidates
-from tests.support import DEMO, SCENES
+from tests.support import DEMO, SCENES, photos
 
 FAULTS = {
     "corrupted weight": simulation.with_corrupted_weight,
@@ -168,10 +169,10 @@ def gpu():
     return open_gpu(0)
 
 
-def own_engine(model, spec, gpu, folder):
+def own_engine(model, spec, gpu, folder, **precautions):
     profile = profile_for(model, spec, 4, {})
     recipe = EngineRecipe(model, spec, spec.origin, profile, Settings("fp16", 0), gpu, folder / "own.engine")
-    return _build(recipe, forms.Form())
+    return _build(recipe, forms.Form(**precautions))
 
 
 @pytest.mark.gpu
@@ -191,6 +192,23 @@ def test_a_faulty_engine_is_caught_builds_its_own(exported, gpu, tmp_path, fault
     verdict = check_engine(own_engine(FAULTS[fault](model), spec, gpu, tmp_path), gpu, Baseline.of(model, spec, "fp16"))
     print(verdict.fault, verdict.by_batch[1].figures())
     assert verdict.fault
+
+
+@pytest.mark.gpu
+def test_after_a_wrong_rewrite_build_goes_without_and_builds_its_own(exported, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(forms, "for_fp16", simulation.with_wrong_rewrite)
+    engine = build_engine(exported(DEMO), output=tmp_path / "x.engine", batch=4, opt_level=0)
+    assert "the engine disagrees" in caplog.text
+    assert read_sidecar(engine).verification.form == "without the rewrites for speed"
+
+
+@pytest.mark.gpu
+def test_the_safest_form_of_a_model_with_attention_is_right_and_builds_its_own(exported, gpu, tmp_path):
+    model, spec = candidates(exported("yolo11n-balls.pt"))
+    engine = own_engine(model, spec, gpu, tmp_path, no_rewrites=True, exact_attention=True, runtime_tail=True)
+    baseline = Baseline.of(model, spec, "fp16", some_pictures(photos()[0].parent, spec.canvas))
+    verdict = check_engine(engine, gpu, baseline)
+    assert verdict.fault is None and verdict.matched > 0.9 * verdict.objects > 0
 
 
 @pytest.mark.gpu
