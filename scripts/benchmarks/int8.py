@@ -7,30 +7,36 @@ The models are ONNX files, or engines with the runtime tail. Each INT8 model get
     agreement   its mAP50-95 with the float model's detections above 0.25 as the labels; 100 is no change
     count       the change in the number of detections above 0.25, in percent
     map         the change in mAP50-95 on the COCO labels, in points
+    speed       for two engines, the images per second of each alone, on photos at its full batch, and their ratio
 
-Every third photo is for choosing between methods, and the others are for reporting. Each is also run mirrored, which
-gives it other rounding errors. The intervals come from resampling the photos.
+Every third photo is for choosing between methods, and the others are for reporting. Take all for a model that played no
+part in the choice. Each is also run mirrored, which gives it other rounding errors. The intervals come from resampling
+the photos.
 """
 
 import argparse
-import contextlib
-import io
 import json
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 
 from pipeline import Detections, Detector, Failure
+from pipeline.evaluation.matching import IOU_THRESHOLDS, RECALLS, Pairs, match
+from pipeline.evaluation.rows import ranks_in_runs
 from pipeline.images import decode
+from pipeline.models.files import ENGINE_SUFFIXES
+from scripts.benchmarks.our_side import engine_alone
+from scripts.benchmarks.turns import race
 
 _CONF = 0.25
 _RESAMPLES = 400
-_RECALLS = np.linspace(0, 1, 101)
+_MOST_PER_CLASS = 100  # detections in an image, by COCO's rules
+_SPEED_ROUNDS = 3
 
 Annotation = dict[str, Any]  # as in a COCO file. Photo n has the image id 2n, and 2n + 1 when it is mirrored
 
@@ -50,18 +56,24 @@ def main() -> None:
     parser.add_argument("int8_models", type=Path, nargs="+")
     parser.add_argument("--photos", type=Path, required=True, help="JPEGs that played no part in calibration")
     parser.add_argument("--labels", type=Path, help="COCO JSON for the photos")
-    parser.add_argument("--part", choices=["choose", "report"], default="report")
+    parser.add_argument("--part", choices=["choose", "report", "all"], default="report")
+    parser.add_argument("--seconds", type=float, default=0.3, help="the length of an engine's turn; 0 times nothing")
     args = parser.parse_args()
 
-    every_photo = sorted(args.photos.glob("*.jpg"))
-    photos = [path for number, path in enumerate(every_photo) if (number % 3 == 0) == (args.part == "choose")]
+    photos = sorted(args.photos.glob("*.jpg"))
+    if args.part != "all":
+        photos = [path for number, path in enumerate(photos) if (number % 3 == 0) == (args.part == "choose")]
     draws = _draws(len(photos))
-    in_float = _detect(args.float_model, photos)
+    with ThreadPoolExecutor() as threads:
+        pictures = list(threads.map(lambda path: decode.decode(path.read_bytes()), photos))
+    in_float = _detect(args.float_model, pictures)
     own_labels = [found for found in in_float if found["score"] > _CONF]
+    if not own_labels:
+        parser.error(f"{args.float_model} finds nothing above {_CONF} in these photos")
     labels = _read_labels(args.labels, photos) if args.labels else None
     float_map = mean_average_precision(in_float, labels, draws) if labels else None
     for model in args.int8_models:
-        in_int8 = _detect(model, photos)
+        in_int8 = _detect(model, pictures)
         figures = {
             "model": model.name,
             "photos": len(photos),
@@ -72,17 +84,31 @@ def main() -> None:
         if labels and float_map is not None:
             figures["float_map"] = round(float(float_map[0]), 2)
             figures["map"] = _with_interval(mean_average_precision(in_int8, labels, draws) - float_map)
+        if args.seconds and all(path.suffix.lower() in ENGINE_SUFFIXES for path in (args.float_model, model)):
+            figures["speed"] = _speeds(args.float_model, model, args.photos, args.seconds)
         print(json.dumps(figures), flush=True)
 
 
 def mean_average_precision(detections: list[Annotation], labels: list[Annotation], draws: np.ndarray) -> np.ndarray:
     """mAP50-95 in points for each row of `draws`, which says how often each photo counts."""
-    classes = list(_match(detections, labels, draws.shape[1]))
-    figures = []
-    for weights in draws:
-        present = [matches for matches in classes if weights[matches.label_photos].any()]
-        figures.append(100 * np.mean([_average_precision(matches, weights) for matches in present]))
-    return np.array(figures)
+    total = np.zeros(len(draws))
+    classes_present = np.zeros(len(draws))
+    detections_by_class = _by_class(detections)
+    for class_id, own_labels in _by_class(labels).items():
+        matches = _match(detections_by_class[class_id], own_labels)
+        label_counts = draws[:, matches.label_photos].sum(axis=1)
+        present = label_counts > 0
+        total[present] += _average_precision(matches, draws[present], label_counts[present])
+        classes_present += present
+    scored = classes_present > 0  # a draw may hold no label at all
+    return np.divide(100 * total, classes_present, out=np.full(len(draws), np.nan), where=scored)
+
+
+def _speeds(float_engine: Path, int8_engine: Path, photos: Path, seconds: float) -> dict[str, float]:
+    turns = {"float": engine_alone(float_engine, photos, seconds), "int8": engine_alone(int8_engine, photos, seconds)}
+    rates = race(_SPEED_ROUNDS, turns)
+    ratio = rates["int8"] / rates["float"]
+    return {"float": round(rates["float"]), "int8": round(rates["int8"]), "ratio": round(ratio, 3)}
 
 
 def _draws(count: int) -> np.ndarray:
@@ -92,7 +118,9 @@ def _draws(count: int) -> np.ndarray:
 
 
 def _with_interval(figures: np.ndarray) -> dict[str, float]:
-    return {"value": round(float(figures[0]), 2), "plus_minus": round(1.96 * float(figures[1:].std()), 2)}
+    resampled = figures[1:]
+    spread = float(resampled[np.isfinite(resampled)].std())
+    return {"value": round(float(figures[0]), 2), "plus_minus": round(1.96 * spread, 2)}
 
 
 def _counts(detections: list[Annotation], draws: np.ndarray) -> np.ndarray:
@@ -100,12 +128,11 @@ def _counts(detections: list[Annotation], draws: np.ndarray) -> np.ndarray:
     return np.asarray(draws[:, photos].sum(axis=1))
 
 
-def _detect(model: Path, photos: list[Path]) -> list[Annotation]:
+def _detect(model: Path, pictures: list[np.ndarray]) -> list[Annotation]:
     def both_ways() -> Iterator[np.ndarray]:
-        for path in photos:
-            pixels = decode.decode(path.read_bytes())
+        for pixels in pictures:
             yield pixels
-            yield pixels[:, ::-1].copy()
+            yield cv2.flip(pixels, 1)
 
     with Detector(model, conf=0.001, max_det=300) as detector:
         results = enumerate(detector.stream(both_ways()))
@@ -139,49 +166,60 @@ def _read_labels(path: Path, photos: list[Path]) -> list[Annotation]:
     return labels
 
 
-def _match(detections: list[Annotation], labels: list[Annotation], photo_count: int) -> Iterator[ClassMatches]:
-    """Let pycocotools pair the detections with the labels."""
-    with contextlib.redirect_stdout(io.StringIO()):
-        evaluation = COCOeval(_dataset(labels, photo_count), _dataset(detections, photo_count), "bbox")
-        evaluation.params.areaRng = evaluation.params.areaRng[:1]
-        evaluation.evaluate()
-    by_class = defaultdict(list)
-    for image in filter(None, evaluation.evalImgs):
-        by_class[image["category_id"]].append(image)
-    for images in by_class.values():
-        order = np.argsort(-np.concatenate([image["dtScores"] for image in images]), kind="stable")
-        photos = np.array([image["image_id"] // 2 for image in images])
-        matched = np.hstack([image["dtMatches"] for image in images])[:, order] > 0
-        counted = np.hstack([image["dtIgnore"] for image in images])[:, order] == 0
-        yield ClassMatches(
-            photos.repeat([len(image["dtScores"]) for image in images])[order],
-            matched & counted,
-            ~matched & counted,
-            photos.repeat([np.sum(image["gtIgnore"] == 0) for image in images]),
-        )
+def _by_class(annotations: list[Annotation]) -> dict[int, list[Annotation]]:
+    groups = defaultdict(list)
+    for annotation in annotations:
+        groups[annotation["category_id"]].append(annotation)
+    return groups
 
 
-def _dataset(annotations: list[Annotation], photo_count: int) -> COCO:
-    dataset = COCO()
-    dataset.dataset = {
-        "images": [{"id": image_id} for image_id in range(2 * photo_count)],
-        "categories": [{"id": id_} for id_ in {annotation["category_id"] for annotation in annotations}],
-        "annotations": [
-            {"id": number, "area": 1, "iscrowd": 0} | annotation for number, annotation in enumerate(annotations, 1)
-        ],
-    }
-    dataset.createIndex()
-    return dataset
+def _match(detections: list[Annotation], labels: list[Annotation]) -> ClassMatches:
+    """Pair the detections of one class with its labels."""
+    images = np.array([found["image_id"] for found in detections], int)
+    scores = np.array([found["score"] for found in detections])
+    order = np.lexsort((-scores, images))
+    order = order[ranks_in_runs(images[order]) < _MOST_PER_CLASS]
+    images = images[order]
+    boxes = np.reshape([found["bbox"] for found in detections], (-1, 4))[order]
+
+    label_images = np.array([label["image_id"] for label in labels])
+    label_boxes = np.array([label["bbox"] for label in labels])
+    crowd = np.array([label.get("iscrowd", 0) for label in labels], bool)
+    rows, columns = np.nonzero(images[:, None] == label_images)
+    overlaps = _overlaps(boxes[rows], label_boxes[columns], crowd[columns])
+    close = overlaps >= IOU_THRESHOLDS[0]
+    paired, partners = match(Pairs(rows[close], columns[close], overlaps[close]), images, ~crowd[:, None], crowd)
+
+    taken = np.full((len(images), len(IOU_THRESHOLDS)), -1)
+    taken[paired] = partners[:, 0]
+    best_first = np.argsort(-scores[order], kind="stable")
+    taken = taken[best_first].T
+    return ClassMatches(images[best_first] // 2, (taken >= 0) & ~crowd[taken], taken < 0, label_images[~crowd] // 2)
 
 
-def _average_precision(matches: ClassMatches, weights: np.ndarray) -> float:
-    hits = np.cumsum(matches.hits * weights[matches.photos], axis=1)
-    misses = np.cumsum(matches.misses * weights[matches.photos], axis=1)
-    precision = hits / np.maximum(hits + misses, 1)
-    best_from_here = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
-    recall = hits / weights[matches.label_photos].sum()
-    curves = zip(best_from_here, recall, strict=True)
-    return float(np.mean([np.append(best, 0)[np.searchsorted(reached, _RECALLS)] for best, reached in curves]))
+def _overlaps(boxes: np.ndarray, labels: np.ndarray, crowd: np.ndarray) -> np.ndarray:
+    """The IoU of each box with the label in its row, as x, y, width and height. For a crowd, the share inside it."""
+    starts = np.maximum(boxes[:, :2], labels[:, :2])
+    ends = np.minimum(boxes[:, :2] + boxes[:, 2:], labels[:, :2] + labels[:, 2:])
+    shared = (ends - starts).clip(0).prod(axis=1)
+    areas = boxes[:, 2:].prod(axis=1)
+    union = np.where(crowd, areas, areas + labels[:, 2:].prod(axis=1) - shared)
+    return np.asarray(shared / np.maximum(union, 1e-12))
+
+
+def _average_precision(matches: ClassMatches, draws: np.ndarray, label_counts: np.ndarray) -> np.ndarray:
+    """One class's AP for each draw. Precision peaks at hits, so the misses between two of them are summed first."""
+    total = np.zeros(len(draws))
+    for is_hit, is_miss in zip(matches.hits, matches.misses, strict=True):
+        misses_by_photo = np.zeros((draws.shape[1], is_hit.sum() + 1))
+        np.add.at(misses_by_photo, (matches.photos[is_miss], is_hit.cumsum()[is_miss]), 1)
+        misses = (draws @ misses_by_photo[:, :-1]).cumsum(axis=1)
+        hits = draws[:, matches.photos[is_hit]].cumsum(axis=1)
+        precision = hits / np.maximum(hits + misses, 1)
+        best_from_here = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
+        recalls_reached = RECALLS.searchsorted(hits / label_counts[:, None], side="right")
+        total += (best_from_here * np.diff(recalls_reached, axis=1, prepend=0)).sum(axis=1)
+    return total / (len(IOU_THRESHOLDS) * len(RECALLS))
 
 
 if __name__ == "__main__":

@@ -47,6 +47,12 @@ def test_the_map_of_resampled_photos():
     assert int8.mean_average_precision(detections, labels, np.array(draws)) == pytest.approx(wanted)
 
 
+def test_a_class_without_detections_scores_0_and_a_draw_without_labels_nothing():
+    labels = [{"image_id": 0, "category_id": class_id, "bbox": [0, 0, 9, 9]} for class_id in (0, 1)]
+    figures = int8.mean_average_precision([labels[0] | {"score": 0.5}], labels, np.array([[1, 1], [0, 2]]))
+    assert figures == pytest.approx([50, np.nan], nan_ok=True)
+
+
 def test_a_model_agrees_with_itself(exported, monkeypatch, capsys):
     model = str(exported(DEMO))
     monkeypatch.setattr(sys, "argv", ["int8", model, model, "--photos", str(SCENES[0].parent), "--part", "choose"])
