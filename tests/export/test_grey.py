@@ -20,6 +20,7 @@ from pipeline.graph.inference import open_session
 from tests import seeded
 from tests.export.checkpoints.test_modern import detect, predict, records
 from tests.export.foreign import graphs
+from tests.export.foreign.test_real_models import assert_close
 from tests.support import SCENES, assert_matches, share_found
 
 
@@ -64,6 +65,14 @@ def test_grey_files_give_what_ultralytics_gives(model, checkpoint, tmp_path):
 def test_colour_files_give_that_but_for_its_rounding_to_whole_levels(model, checkpoint, tmp_path):
     paths = saved(seeded.scenes(), tmp_path)
     assert share_found(detect(model, paths), list(records(predict(checkpoint, paths))), 0.95) > 0.9
+
+
+@pytest.mark.gpu
+def test_an_fp16_engine_gives_what_the_graph_gives(tmp_path, exported, built):
+    path = graphs.save(grey_detector(), tmp_path / "grey.onnx", torch.rand(1, 1, graphs.HEIGHT, graphs.WIDTH))
+    model = exported(path, "--nms", "runtime")
+    pictures = seeded.scenes(4, graphs.HEIGHT, graphs.WIDTH)
+    assert_close(detect(built(model, "--batch", 4), pictures), detect(model, pictures), 0.35)
 
 
 def test_the_conversion_costs_no_node(model):

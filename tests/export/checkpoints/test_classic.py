@@ -176,6 +176,23 @@ def test_yolov5_segmentation(exported, tmp_path, flags):
 
 
 @pytest.mark.gpu
+def test_yolov5_segmentation_in_fp16(exported, built, tmp_path):
+    model = exported(seeded.save_classic(segmenter(), tmp_path / "segmenter.pt"), "--imgsz", 64)
+    pictures = seeded.scenes(4, 64, 64)
+    with Detector(built(model, "--batch", 4)) as engine, Detector(model) as graph:
+        pairs = list(zip(engine(pictures), graph(pictures), strict=True))
+    same_pixels = []
+    for found, wanted in pairs:
+        overlaps = iou(wanted.xyxy, found.xyxy) * (wanted.class_id[:, None] == found.class_id)
+        has_partner = overlaps.max(1) > 0.9
+        assert has_partner.mean() > 0.8
+        masks = wanted.mask[has_partner]
+        partners = found.mask[overlaps.argmax(1)[has_partner]]
+        same_pixels.append((masks & partners).sum() / (masks | partners).sum())
+    assert min(same_pixels) > 0.9
+
+
+@pytest.mark.gpu
 def test_yolov5_in_fp16(exported, built):
     with Detector(built(exported("yolov5n.pt"))) as detector:
         assert share_found(list(detector.stream(photos())), reference("yolov5n"), 0.9) >= 0.95

@@ -11,7 +11,9 @@ from torch import nn
 from pipeline import Detector
 from pipeline.classes import coco_category_ids
 from pipeline.spec import Canvas
+from tests import seeded
 from tests.export.foreign.graphs import HEIGHT, WIDTH, Nas, adopted, corners, refusal, save
+from tests.export.foreign.test_real_models import assert_close, detect
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -202,6 +204,13 @@ def test_the_authors_postprocessing_is_cut_off(path, make, family):
     save(model, path, *inputs, function=model.postprocessed, opset=16, input_names=list(axes), dynamic_axes=axes)
     _, spec = adopted(path, model.predict)
     assert (spec.family, spec.end_to_end, spec.fixed_batch) == (family, True, None)
+
+
+@pytest.mark.gpu
+def test_an_fp16_engine_gives_what_the_graph_gives(path, exported, built):
+    model = exported(save(RfDetr(), path, opset=17))
+    pictures = seeded.scenes(4, HEIGHT, WIDTH)
+    assert_close(detect(built(model, "--batch", 4), pictures), detect(model, pictures), 0.35)
 
 
 def test_detr_keeps_overlapping_boxes_each_under_its_best_class(path):
