@@ -80,58 +80,52 @@ class Stager:
 
         Returns those that are JPEGs for nvJPEG, and the indices of the others.
         """
-        indices = []
-        reads = []
-        others = []
-        end = 0
-        for (index, file), size in zip(items, bulk.sizes(file for _, file in items), strict=True):
-            if not 0 < size <= FILE_BYTES:
-                others.append(index)
-            elif end + size <= FILE_BYTES:
-                indices.append(index)
-                reads.append(bulk.Read(file, end, size))
-                end += size
-            else:
-                break
-        self._files = at_least(self._gpu, self._files, end + 1, PinnedBuffer)
-        were_read = bulk.gather(self._files.host, reads)
-
-        memory = self._files.host.data.cast("B")
+        spans = bulk.gather([file for _, file in items], FILE_BYTES, self._reserve)
+        memory = self._reserve(0).data.cast("B")
         jpegs = []
-        for index, (_, start, size), was_read in zip(indices, reads, were_read, strict=True):
-            header = gpu_header(memory[start : start + size]) if was_read else None
+        others = []
+        for (index, _), (start, size) in zip(items, spans, strict=False):
+            header = gpu_header(memory[start : start + size])
             if header is not None:
                 pitch = (3 * header.width + 255) // 256 * 256
-                if pitch * header.height <= PIXEL_BYTES:
-                    jpegs.append(Jpeg(index, start, size, header, pitch, pitch * header.height))
+                decoded_size = pitch * header.height
+                if decoded_size <= PIXEL_BYTES:
+                    jpegs.append(Jpeg(index, start, size, header, pitch, decoded_size))
                     continue
             others.append(index)
         return jpegs, others
 
+    def _reserve(self, size: int) -> np.ndarray:
+        """The pinned memory for files, with room for `size` bytes. What it holds is kept when it grows."""
+        earlier = self._files
+        self._files = at_least(self._gpu, earlier, size + 1, PinnedBuffer)
+        if earlier is not None and earlier is not self._files:
+            self._files.host[: earlier.size] = earlier.host
+        return self._files.host
+
     def decode(self, jpegs: Sequence[Jpeg], spin: bool) -> list[DeviceImage | None]:
         """Decode loaded JPEGs. None stands for a file that may be damaged, and for all if nvJPEG turns them down."""
         assert self._codec and self._files
-        *offsets, size = accumulate((jpeg.decoded_size for jpeg in jpegs), initial=0)
-        self._decoded = at_least(self._gpu, self._decoded, size, Buffer)
-        pointers = [self._decoded.pointer + offset for offset in offsets]
-        starts = np.array([jpeg.start for jpeg in jpegs], np.int64)
-        sizes = np.array([jpeg.size for jpeg in jpegs], np.int64)
+        _, file_starts, file_sizes, headers, pitches, decoded_sizes = zip(*jpegs, strict=True)
+        self._decoded = at_least(self._gpu, self._decoded, sum(decoded_sizes), Buffer)
+        pointers = list(accumulate(decoded_sizes[:-1], initial=self._decoded.pointer))
+        starts = np.array(file_starts, np.int64)
+        sizes = np.array(file_sizes, np.int64)
         self._decoder = self._decoder or BatchDecoder(self._codec)
         self._scan = self._scan or ScanKernel(self._gpu, self._stream)
 
         self._scan.start(self._files, starts, sizes)
-        pitches = [jpeg.pitch for jpeg in jpegs]
         accepted = self._decoder.decode(starts + self._files.host_pointer, sizes, pointers, pitches, spin)
         are_whole = self._scan.result(spin)
         if not accepted:
             self._decoder = None
             return [None] * len(jpegs)
-        images: list[DeviceImage | None] = []
-        for jpeg, pointer, is_whole in zip(jpegs, pointers, are_whole, strict=True):
-            header = jpeg.header
-            image = DeviceImage(pointer, header.width, header.height, jpeg.pitch, 3, 1, header.orientation)
-            images.append(image if is_whole else None)
-        return images
+        return [
+            DeviceImage(pointer, width, height, pitch, 3, 1, orientation) if is_whole else None
+            for pointer, (width, height, orientation), pitch, is_whole in zip(
+                pointers, headers, pitches, are_whole, strict=True
+            )
+        ]
 
     def upload(self, arrays: Sequence[np.ndarray]) -> list[DeviceImage]:
         """Start to copy HWC BGR arrays, which must last until they are used. `hand_over` has to follow."""
