@@ -2,6 +2,7 @@
 
 import re
 import struct
+from functools import lru_cache
 from typing import NamedTuple
 
 MAX_PIXELS = 250_000_000  # for every format; above the photos of 200-megapixel phones
@@ -26,7 +27,10 @@ _ORIENTATION_TAG = 0x0112
 _LONG = 4  # EXIF's type for 32 bits
 _ORDINARY_SAMPLING = (b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11")  # 4:4:4, 4:2:2, 4:2:0
 _YCBCR_IDS = (b"\1\2\3", b"\0\1\2")
-_GPU_SIDES = range(16, 16385)
+_GPU_LEAST_SIDE = 16
+_GPU_MOST_SIDE = 16384
+_SEGMENT_START = struct.Struct(">BBH")  # 0xFF, the marker and the length
+_FRAME_START = struct.Struct(">BHH")  # precision, height and width
 # Patterns, since a memoryview has no `find`.
 _ANY_MARKER = re.compile(b"\xff")
 _END = re.compile(END)
@@ -46,6 +50,9 @@ class Layout(NamedTuple):
     precision: int
     components: bytes  # id, sampling factors and quantisation table of each
     segments: list[tuple[int, int, int]]  # marker, start and end; the last is the scan's header
+    has_stray_bytes: bool  # between the segments
+    has_tables: bool  # Huffman's, which frames cut from Motion JPEG lack
+    has_other_colours: bool  # an Adobe segment says that they are not YCbCr
 
 
 def layout(data: bytes | memoryview) -> Layout | None:
@@ -53,33 +60,42 @@ def layout(data: bytes | memoryview) -> Layout | None:
     segments = []
     at = 2
     orientation = 0
-    frame: tuple | None = None
+    process = 0
+    has_stray_bytes = has_tables = has_other_colours = False
+    segment_start = _SEGMENT_START.unpack_from
     try:
         for _ in range(_MAX_SEGMENTS):
-            if data[at] != 0xFF:  # like libjpeg, pass over stray bytes
-                found = _ANY_MARKER.search(data, at)
+            lead, marker, length = segment_start(data, at)
+            if lead != 0xFF or marker in _NO_LENGTH:  # like libjpeg, pass over stray bytes
+                found = _ANY_MARKER.search(data, at + 1)
                 if found is None:
                     return None
                 at = found.start()
-            marker = data[at + 1]
-            if marker in _NO_LENGTH:
-                at += 1
+                has_stray_bytes = True
                 continue
-            end = at + 2 + (data[at + 2] << 8 | data[at + 3])
+            end = at + 2 + length
             segments.append((marker, at, end))
-            if marker == SCAN:
-                if frame is None or end > len(data):
+            if marker == HUFFMAN_TABLES:
+                has_tables = True
+            elif marker in _FRAMES:
+                if process:
                     return None
-                process, precision, height, width, components = frame
-                return Layout(JpegHeader(width, height, orientation or 1), process, precision, components, segments)
-            if marker in _FRAMES:
-                if frame:
+                process = marker
+                precision, height, width = _FRAME_START.unpack_from(data, at + 4)
+                components = bytes(data[at + 10 : end])
+            elif marker == SCAN:
+                if not process or end > len(data):
                     return None
-                frame = (marker, *struct.unpack_from(">BHH", data, at + 4), bytes(data[at + 10 : end]))
+                header = JpegHeader(width, height, orientation or 1)
+                return Layout(
+                    header, process, precision, components, segments, has_stray_bytes, has_tables, has_other_colours
+                )
             elif marker == EXIF and not orientation and data[at + 4 : at + 9] == b"Exif\0":
                 orientation = exif_orientation(bytes(data[at + 10 : end]))
+            elif marker == ADOBE and data[at + 15 : at + 16] != b"\1":
+                has_other_colours = True
             at = end
-    except (IndexError, struct.error):
+    except struct.error:
         pass
     return None
 
@@ -111,31 +127,25 @@ def gpu_header(data: bytes | memoryview) -> JpegHeader | None:
     found = layout(data)
     if found is None:
         return None
-    header, process, precision, components, segments = found
-    if process != BASELINE or precision != 8 or header.width * header.height > MAX_PIXELS:
+    header, process, precision, components, segments, has_stray_bytes, has_tables, has_other_colours = found
+    if process != BASELINE or precision != 8 or has_stray_bytes or not has_tables:
         return None
-    if header.width not in _GPU_SIDES or header.height not in _GPU_SIDES:
+    width, height, _ = header
+    if not (_GPU_LEAST_SIDE <= width <= _GPU_MOST_SIDE and _GPU_LEAST_SIDE <= height <= _GPU_MOST_SIDE):
         return None
-    ids = components[::3]
-    sampling = components[1::3]
-    grey = sampling == b"\x11"
-    if not grey and (sampling not in _ORDINARY_SAMPLING or ids not in _YCBCR_IDS):
-        return None
-
-    previous_end = 2
-    has_tables = False  # frames cut from Motion JPEG have none
-    for marker, start, end in segments:
-        if start != previous_end:  # stray bytes
-            return None
-        previous_end = end
-        if marker == HUFFMAN_TABLES:
-            has_tables = True
-        elif marker == ADOBE and not grey and data[start + 15 : start + 16] != b"\1":  # not YCbCr
-            return None
-
-    # `start` and `end` are now those of the scan's header, which has to name every component.
-    if not has_tables or data[start + 5 : end - 3 : 2] != ids or data[end - 3 : end] != WHOLE_BLOCKS:
+    _, start, end = segments[-1]
+    if width * height > MAX_PIXELS or not _is_ordinary_scan(bytes(data[start:end]), components, has_other_colours):
         return None
     if (len(data) > end + 2 and data[-2:] == END) or _END.search(data, end + 1):
         return header
     return None
+
+
+@lru_cache(maxsize=64)
+def _is_ordinary_scan(scan_header: bytes, components: bytes, has_other_colours: bool) -> bool:
+    """Whether a scan has the whole blocks of every component, and those are grey or YCbCr with a usual sampling."""
+    ids = components[::3]
+    sampling = components[1::3]
+    is_grey = sampling == b"\x11"
+    is_ycbcr = sampling in _ORDINARY_SAMPLING and ids in _YCBCR_IDS and not has_other_colours
+    return (is_grey or is_ycbcr) and scan_header[5:-3:2] == ids and scan_header.endswith(WHOLE_BLOCKS)
