@@ -29,19 +29,7 @@ def finish(
         users_max_det: the limit on an image's objects, if the user set one. Reaching it truncates nothing.
         trace: finds the edges of masks, for a segmentation model.
     """
-    listed = survivors.counts.tolist()
-    longest = max(listed)
-    scores = survivors.scores[:, :longest]
-    classes = survivors.classes[:, :longest]
-    class_count = min_scores.shape[1]
-    table_index = classes if len(min_scores) == 1 else classes + class_count * np.arange(len(classes))[:, None]
-    wanted = scores > min_scores.take(table_index, mode="clip")  # rows past an image's count hold anything
-    if min(listed) < longest:
-        wanted &= np.arange(longest) < survivors.counts[:, None]
-    if users_max_det is not None and users_max_det < longest:
-        wanted &= wanted.cumsum(axis=1) <= users_max_det
-    rows = wanted.nonzero()
-    image_of_row = rows[0]
+    image_of_row, rows = _wanted_rows(survivors, min_scores, users_max_det)
     counts = np.bincount(image_of_row, minlength=len(placements))
     truncated = survivors.cut_short.tolist()
     if any(truncated):
@@ -53,18 +41,18 @@ def finish(
         images.append(ImageRows(start, start + count, placement.source_width, placement.source_height, is_truncated))
         start += count
 
-    placement_of_row = as_rows(placements)[image_of_row]
-    boxes = survivors.boxes[rows].astype(np.float32, copy=False).reshape(-1, 2, 2)
+    placement_of_row = as_rows(placements).repeat(counts, axis=0)
+    boxes = survivors.boxes.reshape(-1, 2, 2).take(rows, axis=0).astype(np.float32, copy=False)
     result = BatchResult(
         spec.names,
         images,
         xyxy=to_source(boxes, placement_of_row).reshape(-1, 4),
-        confidence=scores[rows].astype(np.float32, copy=False),
-        class_id=classes[rows].astype(np.int32, copy=False),
+        confidence=survivors.scores.ravel()[rows].astype(np.float32, copy=False),
+        class_id=survivors.classes.ravel()[rows].astype(np.int32, copy=False),
     )
     if survivors.extras is None or spec.task == "detect":
         return result
-    extras = survivors.extras[rows]
+    extras = survivors.extras.reshape(survivors.scores.size, survivors.extras.shape[2])[rows]
     if spec.task == "obb":
         result.corners = to_source(_rotate(boxes, extras[:, 0]), placement_of_row, clip=False)
         result.xyxy = _enclosing_boxes(result.corners, Placements.from_rows(placement_of_row).source_size)
@@ -74,6 +62,27 @@ def finish(
     elif trace is not None:
         result.rle = encode_masks(trace, image_of_row, result.xyxy, extras, placement_of_row)
     return result
+
+
+def _wanted_rows(survivors: Survivors, min_scores: np.ndarray, limit: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """For each object that the caller wants, its image, and its place among the survivors' rows of all images.
+
+    This works on the rows in use and in one dimension. Over whole tables, or with two indices, NumPy releases the GIL
+    at nearly every step.
+    """
+    counts = survivors.counts
+    images, rows_per_image = survivors.scores.shape
+    image = np.arange(images).repeat(counts)
+    first_of_image = (counts.cumsum() - counts)[image]
+    rows = image * rows_per_image + np.arange(len(image)) - first_of_image
+
+    classes = survivors.classes.ravel()[rows]
+    table_index = classes if len(min_scores) == 1 else classes + min_scores.shape[1] * image
+    wanted = survivors.scores.ravel()[rows] > min_scores.take(table_index, mode="clip")
+    if limit is not None:
+        earlier = wanted.cumsum() - wanted
+        wanted &= earlier - earlier[first_of_image] < limit
+    return image[wanted], rows[wanted]
 
 
 def _truncated(survivors: Survivors, min_scores: np.ndarray, counts: np.ndarray, limit: int | None) -> np.ndarray:
