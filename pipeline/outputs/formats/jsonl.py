@@ -17,7 +17,7 @@ class JsonLines(Format):
 
     def __init__(self, context: FormatContext) -> None:
         super().__init__(context)
-        self.group = 1 if context.keeps_frames else 64  # results that wait would hold their pixels
+        self.group = 1 if context.keeps_frames else 256  # results that wait would hold their pixels
         self._object_lists = ObjectLists(context.class_names)
 
     def encode(self, result: Result) -> bytes:
