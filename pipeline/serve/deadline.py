@@ -20,7 +20,8 @@ class Deadline:
         task = asyncio.current_task(loop)
         assert task is not None
         self._task = task
-        self._timer = loop.call_later(self._seconds, self._cancel)
+        # Most blocks end without waiting, and a timer costs them more than this does.
+        self._timer: asyncio.Handle = loop.call_soon(self._start_timer, loop)
 
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> bool:
         self._timer.cancel()
@@ -29,6 +30,9 @@ class Deadline:
         if sys.version_info >= (3, 11) and self._task.uncancel():
             return False  # somebody else has cancelled the task too
         return kind is asyncio.CancelledError
+
+    def _start_timer(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._timer = loop.call_later(self._seconds, self._cancel)
 
     def _cancel(self) -> None:
         self._has_passed = True

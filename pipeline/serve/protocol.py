@@ -1,8 +1,9 @@
 """uvicorn's HTTP protocol, made cheaper for large requests with small answers.
 
-As it comes, it copies each body twice, stops and restarts reading for any over 64 KiB, and makes one system call for an
-answer's headers and another for its body. It also loses the body of a request that offers an upgrade to HTTP/2, as
-Java's client does by default, and it keeps any amount of headers, and of requests that are sent without waiting.
+As it comes, it copies each body twice, stops and restarts reading for any over 64 KiB, makes one system call for an
+answer's headers and another for its body, and sets a timer after each answer. It also loses the body of a request that
+offers an upgrade to HTTP/2, as Java's client does by default, and it keeps any amount of headers, and of requests that
+are sent without waiting.
 """
 
 import asyncio
@@ -77,7 +78,10 @@ class LeanProtocol(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         if self.cycle.response_complete:  # or else it is a later request, which came without waiting
             self.cycle.body = bytearray()  # a refused one's would stay until the connection's next request
-        super().on_response_complete()
+        if self.pipeline:
+            super().on_response_complete()
+        elif not self.transport.is_closing():
+            self.flow.resume_reading()  # uvicorn would also set a timer, but `WebServer` closes idle connections
 
 
 class _JoiningTransport:

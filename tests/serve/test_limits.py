@@ -162,6 +162,16 @@ def test_a_connection_that_stalls_in_its_headers_is_closed(detector, monkeypatch
             assert answer_on(uploading)[0] == 200
 
 
+def test_a_connection_that_is_idle_after_an_answer_is_closed(detector, monkeypatch):
+    app = create_app(detector)
+    monkeypatch.setattr(server, "IDLE_SECONDS", 0.2)
+    with running(app, ready_at=None) as client:
+        app.health.warmed_up.result()
+        with begun(client, WHOLE, body=PHOTO) as idle:
+            assert answer_on(idle)[0] == 200
+            assert idle.recv(1) == b""
+
+
 def test_all_uploads_together_have_a_limit_and_give_their_memory_back(detector, monkeypatch):
     monkeypatch.setattr(options, "_LEAST_HELD_BYTES", 0)
     app = create_app(detector, limits=Limits(max_megabytes=0.1))
