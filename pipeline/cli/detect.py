@@ -21,8 +21,8 @@ from pipeline.cli.arguments import (
     positive,
 )
 from pipeline.errors import PipelineError, naming
-from pipeline.gpu.device import wake
 from pipeline.job.options import FORMAT_NAMES, JobOptions
+from pipeline.models.devices import wake_gpu_for
 from pipeline.models.files import CHECKPOINT_SUFFIXES, ENGINE_SUFFIXES
 
 _MODEL_SUFFIXES = (".onnx", *ENGINE_SUFFIXES, *CHECKPOINT_SUFFIXES)
@@ -77,7 +77,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     options = _options(args)
-    _wake_gpu(options)
+    if options.ray is None:
+        wake_gpu_for(options.model, options.device)
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")  # a damaged file gets our message, not OpenCV's as well
     warnings.filterwarnings("ignore", module=r"PIL\.")  # about metadata; damaged pixels raise
     from pipeline.cli.progress import TerminalReport
@@ -120,14 +121,6 @@ def _options(args: argparse.Namespace) -> JobOptions:
 
 def _is_model(source: str) -> bool:
     return source.lower().endswith(_MODEL_SUFFIXES) and "://" not in source and not Path(source).is_dir()
-
-
-def _wake_gpu(options: JobOptions) -> None:
-    """Let CUDA start while the rest is imported, if it is plain already which GPU the job needs."""
-    device = 0 if options.device == "auto" else options.device
-    is_engine = options.model is not None and options.model.suffix.lower() in ENGINE_SUFFIXES
-    if is_engine and isinstance(device, int) and options.ray is None:
-        wake(device)
 
 
 @contextmanager

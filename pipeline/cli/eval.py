@@ -14,6 +14,7 @@ from pipeline.cli.arguments import (
     add_tile_arguments,
     class_list,
 )
+from pipeline.models.devices import wake_gpu_for
 
 EXAMPLES = {
     "mAP, precision, recall and the best --conf": "--model best.pt --data data.yaml",
@@ -52,6 +53,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    wake_gpu_for(args.model and args.model[0], args.device)
     from pipeline.cli import eval_report
     from pipeline.evaluation import EvalOptions, evaluate_models
     from pipeline.models.discover import model_for
