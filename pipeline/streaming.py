@@ -86,9 +86,14 @@ class Streamer:
 
     def _videos(self, names: Iterable[str]) -> Iterator[Result]:
         for feed in self.open_feeds(names):
-            depth = 0 if feed.live else self.depth
-            with closing(feed), closing(self._in_order(feed.batches(self.batch), depth)) as results:
+            results = self._in_rounds(feed) if feed.live else self._in_order(feed.batches(self.batch), self.depth)
+            with closing(feed), closing(results):
                 yield from feed.in_order(results)
+
+    def _in_rounds(self, feed: "Feed") -> Generator[Result, None, None]:
+        """Run the newest frames of all cameras side by side, and take no more until their results are out."""
+        for frames in feed.batches(self.batch * self.depth):
+            yield from self._in_order(_in_groups(iter(frames), self.batch), self.depth)
 
     def _arriving_images(self, inputs: Prefetcher) -> Iterator[Result]:
         """The results of the images up to the next video, or to the end."""
