@@ -35,13 +35,13 @@ class DecodedFrame(NamedTuple):
 class Video:
     """Raises ImageError if the source cannot be opened. What goes wrong later is left in `fault`."""
 
-    def __init__(self, source: str, stop: Event | None = None) -> None:
+    def __init__(self, source: str, stop: Event | None = None, among_many: bool = False) -> None:
         self.source = source
         self.fault: str | None = None
         self._stop = stop or Event()
         self._packet_count = 0  # with those before the first keyframe
         self._is_file = not is_live(source)
-        self._container = open_container(source)
+        self._container = open_container(source, among_many)
         try:
             self.stream = self._choose_stream()
         except ImageError:
@@ -50,6 +50,7 @@ class Video:
         self.format_name = self._container.format.name.split(",")[0]
         self.is_playlist = self.format_name in PLAYLIST_FORMATS
         self.timeline = Timeline(self.stream)
+        self.is_camera = not self.has_known_end and not self.is_unsized_download  # it is certainly live
 
     def _choose_stream(self) -> av.VideoStream:
         stream = video_stream(self._container)
@@ -158,7 +159,8 @@ class Video:
         return packet.is_corrupt  # after a short read
 
     def _pass_on(self, packet: av.Packet, check: PacketCheck) -> av.Packet:
-        check.add(packet)
+        if not self.is_camera:  # whose damage is never reported
+            check.add(packet)
         self.timeline.note_packet(packet)
         return packet
 
@@ -201,12 +203,20 @@ class Video:
         """The position of the next frame shown. None for one that follows frames lost to a truncation."""
         return self.timeline.place(pts, truncated=self.fault == TRUNCATED)
 
-    def frames(self, packets: Iterable[av.Packet] | None = None) -> Iterator[DecodedFrame]:
-        """Decode on the CPU. `packets` are this video's, if the caller reads them itself."""
+    def reset_decoder(self) -> None:
+        """Make the CPU's decoder ready to start from a keyframe."""
         codec = self.stream.codec_context
+        if codec.is_open:
+            codec.flush_buffers()
+            return
         # Threads that work on whole frames add a frame of delay each.
         codec.thread_type = "AUTO" if self.has_known_end else "SLICE"
         codec.thread_count = min(4, cores())
+
+    def frames(self, packets: Iterable[av.Packet] | None = None) -> Iterator[DecodedFrame]:
+        """Decode on the CPU. `packets` are this video's, if the caller reads them itself."""
+        self.reset_decoder()
+        codec = self.stream.codec_context
         stored_pts: deque[int | None] = deque(maxlen=64)
         skips = SkipCheck(self.timeline.interval / self.timeline.tick)
         can_check_skips = codec.codec.canonical_name in ("h264", "hevc")  # others have packets without a frame
@@ -226,7 +236,7 @@ class Video:
                 if self.timeline.reordered or not codec.has_b_frames:
                     pts = frame.pts
                 if frame.is_corrupt:
-                    if packet is None and self.fault != DAMAGED:
+                    if packet is None and self.fault != DAMAGED and not self.is_camera:
                         self.fault = TRUNCATED
                         return
                     self.fault = self.fault or DAMAGED

@@ -70,6 +70,6 @@ def open_feeds(
         from pipeline.video.reader import VideoReader
 
         if kind is Kind.LIVE:
-            yield Cameras(group, stride, keep_frames, check_open)
+            yield Cameras(group, stride, keep_frames, check_open, gpu)
         else:
             yield Recordings(group, VideoReader(stride, keep_frames, gpu).read, at_once, start_filter)

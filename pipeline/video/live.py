@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from itertools import chain
 from threading import Condition, Event, Thread
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from av import FFmpegError
 
@@ -24,13 +24,20 @@ from pipeline.video.reader import to_frame
 from pipeline.video.timeline import Position
 from pipeline.video.urls import public_name
 
+if TYPE_CHECKING:
+    from pipeline.gpu.cuda import Gpu
+    from pipeline.video.switching import CameraDecoders
+
 log = logging.getLogger("pipeline")
 
 # All in seconds.
 SHORTEST_PAUSE = 0.1  # before a stream that dropped is tried again
 LONGEST_PAUSE = 2.0
 CLOSE_TIMEOUT = 1.0
+_DECODER_CLOSE_TIMEOUT = 0.05  # more for each camera on NVDEC, whose decoders are freed one at a time
 _CHECK_INTERVAL = 0.25
+
+MANY_CAMERAS = 16  # from which their reading has to spare the GIL
 
 # A live playlist's frames come a segment at a time. Each waits for the detector for this share of the time that it is
 # shown, which leaves the rest for downloading and decoding.
@@ -38,19 +45,27 @@ PLAYLIST_PATIENCE = 0.75
 
 
 class _PendingFrame(NamedTuple):
-    """A frame that is converted only if the detector takes it."""
+    """A frame from the CPU's decoder, which is converted only if the detector takes it."""
 
     decoded: DecodedFrame
     converter: BgrConverter
 
 
-_News = _PendingFrame | Failure | BaseException
+_News = Frame | _PendingFrame | Failure | BaseException
 
 
 class _Camera:
     """One source, and the thread that reads it. `changed` guards `pending` and `running`."""
 
-    def __init__(self, source: str, stride: int, stop: Event, changed: Condition) -> None:
+    def __init__(
+        self,
+        source: str,
+        stride: int,
+        stop: Event,
+        changed: Condition,
+        decoders: "CameraDecoders | None",
+        among_many: bool,
+    ) -> None:
         self.name = public_name(source)
         self.pending: deque[_News] = deque()  # at most one frame, then how the connection ended
         self.running = True
@@ -59,6 +74,8 @@ class _Camera:
         self._stride = stride
         self._stop = stop
         self._changed = changed
+        self._decoders = decoders
+        self._among_many = among_many
         self._is_recording = False  # it can wait, so none of it is dropped, and it ends
         self._patience = 0.0  # seconds for which a live frame waits to be taken, before the next replaces it
         self._first_packet: bytes | None = None  # of the latest connection to a web server that gives no length
@@ -122,11 +139,14 @@ class _Camera:
 
     def _read_connection(self) -> str | None:
         """Connect, and read until the connection ends. Returns what was wrong, if anything."""
-        with Video(self._source, self._stop) as video:
+        with Video(self._source, self._stop, self._among_many) as video:
             self._patience = PLAYLIST_PATIENCE * self._stride * video.timeline.interval if video.is_playlist else 0.0
             if video.is_unsized_download and not video.has_known_end:
                 with closing(Download(video)) as download:
                     self._play(self._frames_of_download(video, download))
+            elif video.is_camera and self._decoders is not None:
+                with closing(self._decoders.frames(video, self.name)) as frames:
+                    self._play(frames)
             else:
                 # A camera stays one, also if a placeholder of known length stands in for it during an outage.
                 self._is_recording = video.has_known_end and not self._frame_count
@@ -154,25 +174,29 @@ class _Camera:
             self._wait_until_taken()
             self._is_recording = False
 
-    def _play(self, frames: Iterable[DecodedFrame]) -> None:
+    def _play(self, frames: Iterable[Frame | DecodedFrame]) -> None:
         converter = None
-        start_time = 0.0
-        for decoded in frames:
+        start_time = None
+        for frame in frames:
             if self._stop.is_set():
                 return
-            if converter is None:
-                converter = BgrConverter(decoded.frame)
+            if start_time is None:
                 self._report_loss()
-                if self._frame_count:  # the stream's own clock starts anew, so ours measures the outage
-                    start_time = self._last_time + time.monotonic() - self._last_arrival
-            position = Position(self._frame_count, round(start_time + decoded.position.time, 6))
+                # The stream's own clock starts anew, so ours measures the outage.
+                start_time = self._last_time + time.monotonic() - self._last_arrival if self._frame_count else 0.0
+            number = self._frame_count
             self._frame_count += 1
-            self._last_time = position.time
+            self._last_time = round(start_time + (frame.time if isinstance(frame, Frame) else frame.position.time), 6)
             self._last_arrival = time.monotonic()
-            if position.number % self._stride == 0:
-                self._offer(_PendingFrame(decoded._replace(position=position), converter))
+            if number % self._stride:
+                continue
+            if isinstance(frame, Frame):
+                self._offer(Frame(self.name, number, self._last_time, frame.pixels, None, frame.pixel_aspect))
+            else:
+                converter = converter or BgrConverter(frame.frame)
+                self._offer(_PendingFrame(frame._replace(position=Position(number, self._last_time)), converter))
 
-    def _offer(self, frame: _PendingFrame) -> None:
+    def _offer(self, frame: Frame | _PendingFrame) -> None:
         if self._is_recording:
             self._wait_until_taken()
         elif self._patience:
@@ -196,14 +220,27 @@ class Cameras:
     live = True
 
     def __init__(
-        self, sources: Iterable[str], stride: int, keep_frames: bool, check_open: Callable[[], None] = lambda: None
+        self,
+        sources: Iterable[str],
+        stride: int,
+        keep_frames: bool,
+        check_open: Callable[[], None] = lambda: None,
+        gpu: "Gpu | None" = None,
     ) -> None:
         self._keep_frames = keep_frames
         self._check_open = check_open
         self._stop = Event()
         self._changed = Condition()
         distinct = dict.fromkeys(sources)  # twice under one name, a camera's objects would be counted twice
-        self._cameras = deque(_Camera(source, stride, self._stop, self._changed) for source in distinct)
+        decoders = None
+        self._close_timeout = CLOSE_TIMEOUT
+        if gpu is not None and not keep_frames:
+            from pipeline.video import switching
+
+            decoders = switching.CameraDecoders(gpu)
+            self._close_timeout += _DECODER_CLOSE_TIMEOUT * len(distinct)
+        many = len(distinct) >= MANY_CAMERAS
+        self._cameras = deque(_Camera(source, stride, self._stop, self._changed, decoders, many) for source in distinct)
         self._converters = LastingPool(cores(), "pipeline-video")
         self._threads = [camera.thread for camera in self._cameras]
         for thread in self._threads:
@@ -225,15 +262,21 @@ class Cameras:
                 taken = [(camera.name, camera.pending.popleft()) for camera in chosen]
                 self._cameras.rotate(-1 - self._cameras.index(chosen[-1]))  # those left out go first next time
                 self._changed.notify_all()
-            if len(taken) == 1:
-                yield [self._to_item(*taken[0])]
-            else:
-                yield list(self._converters.map(self._to_item, *zip(*taken, strict=True)))
+            yield self._to_items(taken)
+
+    def _to_items(self, taken: list[tuple[str, _News]]) -> list[Frame | Failure]:
+        """Only the CPU's frames are worth another thread, and only if there are several."""
+        on_cpu = [index for index, (_, news) in enumerate(taken) if isinstance(news, _PendingFrame)]
+        converting = {index: self._converters.submit(self._to_item, *taken[index]) for index in on_cpu[1:]}
+        return [
+            converting[index].result() if index in converting else self._to_item(name, news)
+            for index, (name, news) in enumerate(taken)
+        ]
 
     def _to_item(self, name: str, pending: _News) -> Frame | Failure:
         if isinstance(pending, BaseException):
             raise pending
-        if isinstance(pending, Failure):
+        if not isinstance(pending, _PendingFrame):
             return pending
         try:
             return to_frame(name, pending.decoded, pending.converter, self._keep_frames)
@@ -256,7 +299,7 @@ class Cameras:
             self._changed.notify_all()
         self._converters.shutdown()
         # A read cannot be interrupted. A thread whose stream is silent ends by itself, at its time-out.
-        deadline = time.monotonic() + CLOSE_TIMEOUT
+        deadline = time.monotonic() + self._close_timeout
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
 

@@ -6,6 +6,7 @@ PyNvVideoCodec does not say whether a picture decoded cleanly: it only prints a 
 import heapq
 import re
 from collections.abc import Iterator
+from contextlib import closing
 from itertools import chain
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -14,11 +15,12 @@ import av
 import numpy as np
 from av.bitstream import BitStreamFilterContext
 
-from pipeline.gpu.cuda import Gpu, call, driver
+from pipeline.gpu.cuda import Gpu, call, driver, quick_call
 from pipeline.gpu.memory import BufferPool
 from pipeline.images.pictures import DeviceImage, Frame, Yuv
 from pipeline.video import colour
 from pipeline.video.container import Video
+from pipeline.video.timeline import Position
 
 
 class NvdecFormat(NamedTuple):
@@ -39,20 +41,25 @@ SAMPLE_BYTES = {"yuv420p": 1, "yuvj420p": 1, "yuv420p10le": 2}
 CHUNK_FRAMES = 8
 CHUNK_BYTES = 32 << 20
 MAX_DELAY = 48  # packets that a decoder may swallow before it shows a frame
+_START_CODES = (b"\0\0\x01", b"\0\0\0\x01")
 
 
 class UnsupportedError(Exception):
     """Why NVDEC cannot take this video, or the rest of it."""
 
 
+class NeverSupportedError(UnsupportedError):
+    """A cause that will not pass, so that it is no use to try again at a later keyframe."""
+
+
 def _import_library() -> ModuleType:
     try:
         import PyNvVideoCodec
     except ModuleNotFoundError:
-        raise UnsupportedError("PyNvVideoCodec is not installed (pip install pynvvideocodec)") from None
+        raise NeverSupportedError("PyNvVideoCodec is not installed (pip install pynvvideocodec)") from None
     except (ImportError, OSError, RuntimeError) as error:
         hint = "a container needs NVIDIA_DRIVER_CAPABILITIES=compute,utility,video"
-        raise UnsupportedError(f"PyNvVideoCodec does not load ({str(error).splitlines()[0]}; {hint})") from None
+        raise NeverSupportedError(f"PyNvVideoCodec does not load ({str(error).splitlines()[0]}; {hint})") from None
     return PyNvVideoCodec
 
 
@@ -63,23 +70,45 @@ def _decode_alone(codec: Any, packet: av.Packet) -> av.VideoFrame:
         raise UnsupportedError("a keyframe does not decode on its own") from None
 
 
-def _picture_format(decoder_name: str, keyframe: av.Packet) -> tuple[object, ...]:
-    """All that has to stay the same throughout a video."""
+def _picture_format(decoder_name: str, keyframe: av.Packet, with_order: bool) -> tuple[object, ...]:
+    """All that has to stay the same throughout a video. `with_order` includes whether frames are reordered."""
     codec: Any = av.CodecContext.create(decoder_name, "r")
     frame = _decode_alone(codec, keyframe)
     shape = (frame.width, frame.height, codec.sample_aspect_ratio, frame.interlaced_frame)
-    return *shape, frame.format.name, frame.colorspace, frame.color_range
+    return *shape, frame.format.name, frame.colorspace, frame.color_range, with_order and codec.has_b_frames
+
+
+def copy_of(packet: av.Packet, prefix: bytes = b"") -> av.Packet:
+    """A packet with the same content, times and side data, after `prefix`."""
+    copy = av.Packet(prefix + bytes(packet))
+    copy.pts = packet.pts
+    copy.dts = packet.dts
+    copy.is_keyframe = packet.is_keyframe
+    for side_data in packet.iter_sidedata():
+        copy.set_sidedata(side_data)
+    return copy
+
+
+def has_no_delay(video: Video) -> bool:
+    """Whether it is a camera each of whose packets holds the next frame to show, which NVDEC can then give at once."""
+    codec = video.stream.codec_context
+    shows_every_picture = codec.codec.canonical_name in ("h264", "hevc")
+    return video.is_camera and shows_every_picture and not codec.has_b_frames
 
 
 class Bitstream:
-    """A video's packets as NVDEC takes them, and its first frame from the CPU, which says what to expect."""
+    """A video's packets as NVDEC takes them, and its first frame from the CPU, which says what to expect.
 
-    def __init__(self, video: Video) -> None:
+    `packets` are the video's from a keyframe on, if the caller reads them itself.
+    """
+
+    def __init__(self, video: Video, packets: Iterator[av.Packet] | None = None) -> None:
         self._stream = video.stream
-        self._packets = video.packets()
+        self._is_camera = video.is_camera
+        self._packets = packets or video.packets()
         name = video.stream.codec_context.codec.canonical_name
         if name not in CODECS:
-            raise UnsupportedError(f"the codec is {name}")
+            raise NeverSupportedError(f"the codec is {name}")
         self._codec = CODECS[name]
         self.codec = self._codec.nvidia_name
         first_packet = next(self._packets, None)
@@ -90,25 +119,37 @@ class Bitstream:
         shown = av.Packet(bytes(first_packet))  # without the flag by which an edit list hides it
         frame = _decode_alone(video.stream.codec_context, shown)
         if frame.format.name not in SAMPLE_BYTES:
-            raise UnsupportedError(f"the pixel format is {frame.format.name}")
+            raise NeverSupportedError(f"the pixel format is {frame.format.name}")
         if frame.interlaced_frame:
-            raise UnsupportedError("it is interlaced")
+            raise NeverSupportedError("it is interlaced")
         if frame.width % 2 or frame.height % 2:
-            raise UnsupportedError("its width or height is odd")
+            raise NeverSupportedError("its width or height is odd")
         if frame.is_corrupt:
             raise UnsupportedError("its first frame is damaged")
         self.first_frame = frame
+        self.no_delay = has_no_delay(video)
+
+    def _converted(self) -> Iterator[av.Packet]:
+        first = self._first_packet
+        if not self._codec.packet_filter:
+            return chain([first], self._packets)
+        headers = self._stream.codec_context.extradata or b""
+        if self._is_camera and headers.startswith(_START_CODES):
+            # The filter would change nothing. Some cameras send their headers only while connecting.
+            if not self._codec.sequence_header.search(memoryview(first)[:4096]):
+                first = copy_of(first, headers)
+            return chain([first], self._packets)
+        packet_filter = BitStreamFilterContext(self._codec.packet_filter, self._stream)
+        return chain.from_iterable(map(packet_filter.filter, chain([first], self._packets)))
 
     def __iter__(self) -> Iterator[av.Packet]:
-        packets: Iterator[av.Packet] = chain([self._first_packet], self._packets)
-        if self._codec.packet_filter:
-            packet_filter = BitStreamFilterContext(self._codec.packet_filter, self._stream)
-            packets = chain.from_iterable(map(packet_filter.filter, packets))
         first_keyframe = None
         header = None
         earliest_pts = None  # holds until the second keyframe
-        for packet in packets:
-            if packet.pts is None or (earliest_pts is not None and packet.pts < earliest_pts):
+        for packet in self._converted():
+            if not self.no_delay and (packet.pts is None or (earliest_pts is not None and packet.pts < earliest_pts)):
+                if self._is_camera and packet.pts is not None and not packet.is_keyframe:
+                    continue  # it needs frames from before the camera was joined
                 raise UnsupportedError("frames lack a time, or come before the first keyframe")
             if packet.is_keyframe:
                 earliest_pts = None
@@ -124,18 +165,26 @@ class Bitstream:
 
     def _check_same_format(self, keyframe: av.Packet, first_keyframe: av.Packet) -> None:
         """NVIDIA's decoder would silently scale a new size to the old one."""
-        decoder_name = self._stream.codec_context.name
-        if _picture_format(decoder_name, keyframe) != _picture_format(decoder_name, first_keyframe):
+        name = self._stream.codec_context.name
+        if _picture_format(name, keyframe, self.no_delay) != _picture_format(name, first_keyframe, self.no_delay):
             raise UnsupportedError("its size or format changes midway")
 
 
 class Decoder:
-    """NVIDIA's decoder for one video. Its frames last until the next call, and are written on `stream`."""
+    """NVIDIA's decoder for one video. Its frames last until the next call, and are written on `stream`.
 
-    def __init__(self, gpu: Gpu, codec: str) -> None:
+    With `no_delay`, each packet must be one whole picture, which comes back from the same call.
+    """
+
+    def __init__(self, gpu: Gpu, codec: str, no_delay: bool = False) -> None:
         nvc = _import_library()
-        self.stream = gpu.stream()
+        self.stream = gpu.stream(urgent=no_delay)
         self._packet = nvc.PacketData()
+        options = {}
+        if no_delay:
+            # LOW still holds back as many frames as the stream's header allows for, which may be many.
+            options["latency"] = nvc.DisplayDecodeLatencyType.ZERO
+            self._packet.decode_flag = nvc.VideoPacketFlag.ENDOFPICTURE  # or a picture ends when the next begins
         try:
             self._decoder = nvc.CreateDecoder(
                 gpuid=gpu.ordinal,
@@ -143,6 +192,7 @@ class Decoder:
                 cudacontext=int(gpu.context),
                 cudastream=int(self.stream.handle),
                 usedevicememory=True,
+                **options,
             )
         except Exception as error:  # its errors have no narrower base
             raise UnsupportedError(" ".join(str(error).split())) from None
@@ -171,8 +221,20 @@ class _ExpectedFrame(NamedTuple):
     hidden: bool  # by an edit list
 
 
-def _decode_surfaces(video: Video, bitstream: Bitstream, decoder: Decoder) -> Iterator[tuple[int, int | None]]:
-    """Each decoded frame's address and timestamp, which is None if an edit list hides it."""
+def _decode_at_once(video: Video, bitstream: Bitstream, decoder: Decoder) -> Iterator[tuple[int, Position | None]]:
+    """Each decoded frame's address and position. A packet that was damaged on its way may give no frame."""
+    fruitless_packets = 0
+    for packet in bitstream:
+        fruitless_packets += 1
+        for frame in decoder(packet):
+            fruitless_packets = 0
+            yield frame.GetPtrToPlane(0), video.place(packet.pts)
+        if fruitless_packets > MAX_DELAY:
+            raise UnsupportedError("the decoder skipped frames")
+
+
+def _decode_in_order(video: Video, bitstream: Bitstream, decoder: Decoder) -> Iterator[tuple[int, Position | None]]:
+    """Each decoded frame's address and position, which is None if it is not to be shown."""
     expected: list[_ExpectedFrame] = []  # a heap
     clock_restarts = 0
     last_pts = None
@@ -194,7 +256,7 @@ def _decode_surfaces(video: Video, bitstream: Bitstream, decoder: Decoder) -> It
             pts = frame.timestamp - shift
             if pts != due.pts and video.timeline.reordered and any(pts == later.pts for later in expected):
                 raise UnsupportedError("the decoder skipped frames")
-            yield frame.GetPtrToPlane(0), None if due.hidden else due.pts
+            yield frame.GetPtrToPlane(0), None if due.hidden else video.place(due.pts)
         if len(expected) > (0 if packet is None else MAX_DELAY):
             raise UnsupportedError("the decoder skipped frames")
 
@@ -240,35 +302,58 @@ class _SurfaceLayout:
         )
 
 
+class Surfaces:
+    """A video's frames in NVDEC's own memory. Use it on one thread, with the GPU current, and close it.
+
+    Raises `UnsupportedError` at any point. `packets` are as for `Bitstream`.
+    """
+
+    def __init__(self, video: Video, gpu: Gpu, packets: Iterator[av.Packet] | None = None) -> None:
+        _import_library()
+        self._video = video
+        self._bitstream = Bitstream(video, packets)
+        self._layout = _SurfaceLayout(self._bitstream.first_frame)
+        self.frame_bytes = self._layout.frame_bytes
+        self.pixel_aspect = colour.upright_pixel_aspect(video.pixel_aspect(), self._layout.orientation)
+        self._decoder = Decoder(gpu, self._bitstream.codec, self._bitstream.no_delay)
+
+    def __iter__(self) -> Iterator[tuple[int, Position]]:
+        """Each frame's address, which holds until the next is asked for, and its position."""
+        decode = _decode_at_once if self._bitstream.no_delay else _decode_in_order
+        for index, (surface, position) in enumerate(decode(self._video, self._bitstream, self._decoder)):
+            if index == 0:
+                _compare_with_cpu(surface, self._bitstream.first_frame, self._decoder)
+            if position is not None:
+                yield surface, position
+
+    def copy(self, surface: int, target: int, owner: object) -> DeviceImage:
+        """Start to copy a frame to the address `target`, in memory that `owner` keeps."""
+        quick_call("cuMemcpyDtoDAsync_v2", target, surface, self.frame_bytes, self._decoder.stream.handle)
+        return self._layout.image_at(target, owner)
+
+    def wait_for_copies(self) -> None:
+        self._decoder.stream.synchronize()
+
+    def close(self) -> None:
+        self._decoder.close()
+
+
 def read_chunks(video: Video, stride: int, gpu: Gpu, pool: BufferPool) -> Iterator[list[Frame]]:
     """Every `stride`-th frame, complete in GPU memory, a few at a time. Raises `UnsupportedError` at any point."""
-    _import_library()
-    bitstream = Bitstream(video)
-    layout = _SurfaceLayout(bitstream.first_frame)
-    pixel_aspect = colour.upright_pixel_aspect(video.pixel_aspect(), layout.orientation)
-    chunk_frames = max(1, min(CHUNK_FRAMES, CHUNK_BYTES // layout.frame_bytes))
-    with gpu.current():
-        decoder = Decoder(gpu, bitstream.codec)
-        try:
-            chunk: list[Frame] = []
-            for index, (surface, pts) in enumerate(_decode_surfaces(video, bitstream, decoder)):
-                if index == 0:
-                    _compare_with_cpu(surface, bitstream.first_frame, decoder)
-                position = None if pts is None else video.place(pts)
-                if position is None or position.number % stride:
-                    continue
-                if not chunk:
-                    buffer = pool.borrow(chunk_frames * layout.frame_bytes)
-                target = buffer.pointer + len(chunk) * layout.frame_bytes
-                call(driver.cuMemcpyDtoDAsync, target, surface, layout.frame_bytes, decoder.stream.handle)
-                pixels = layout.image_at(target, owner=buffer)
-                chunk.append(Frame(video.source, position.number, position.time, pixels, None, pixel_aspect))
-                if len(chunk) == chunk_frames:
-                    decoder.stream.synchronize()
-                    yield chunk
-                    chunk = []
-            if chunk:
-                decoder.stream.synchronize()
+    with gpu.current(), closing(Surfaces(video, gpu)) as surfaces:
+        chunk_frames = max(1, min(CHUNK_FRAMES, CHUNK_BYTES // surfaces.frame_bytes))
+        chunk: list[Frame] = []
+        for surface, position in surfaces:
+            if position.number % stride:
+                continue
+            if not chunk:
+                buffer = pool.borrow(chunk_frames * surfaces.frame_bytes)
+            pixels = surfaces.copy(surface, buffer.pointer + len(chunk) * surfaces.frame_bytes, owner=buffer)
+            chunk.append(Frame(video.source, position.number, position.time, pixels, None, surfaces.pixel_aspect))
+            if len(chunk) == chunk_frames:
+                surfaces.wait_for_copies()
                 yield chunk
-        finally:
-            decoder.close()
+                chunk = []
+        if chunk:
+            surfaces.wait_for_copies()
+            yield chunk

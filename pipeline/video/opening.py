@@ -32,13 +32,13 @@ _ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__
 warnings.filterwarnings("ignore", "The demuxer did not use", module=__name__)
 
 
-def open_container(source: str) -> InputContainer:
-    """Open a file, a stream or a webcam, or raise ImageError."""
+def open_container(source: str, among_many: bool = False) -> InputContainer:
+    """Open a file, a stream or a webcam, or raise ImageError. `among_many` is for one of many cameras."""
     try:
         if is_webcam(source):
             return _open_webcam(source)
         if is_live(source):
-            return _open_stream(source)
+            return _open_stream(source, among_many)
         return _open_file(source)
     except (av.FFmpegError, OSError, ValueError) as error:
         if is_live(source) or isinstance(error, OSError):
@@ -79,7 +79,11 @@ def _open_webcam(source: str) -> InputContainer:
     return av.open(device, format="v4l2", timeout=(OPEN_TIMEOUT, READ_TIMEOUT))
 
 
-def _open_stream(url: str) -> InputContainer:
+def _open_stream(url: str, among_many: bool) -> InputContainer:
+    if among_many and url.lower().startswith("rtsp"):
+        # PyAV's time-out takes the GIL for every read of the socket, some 80 times for a 1080p frame. FFmpeg's own
+        # is cheaper but less strict: it also counts a camera's reports as signs of life.
+        return _connect(url, None, timeout=str(round(READ_TIMEOUT * 1e6)))
     container = _connect(url, READ_TIMEOUT)
     if container.format.name not in PLAYLIST_FORMATS:
         return container
@@ -87,13 +91,14 @@ def _open_stream(url: str) -> InputContainer:
     return _connect(url, PLAYLIST_READ_TIMEOUT)
 
 
-def _connect(url: str, read_timeout: float) -> InputContainer:
+def _connect(url: str, read_timeout: float | None, **more_options: str) -> InputContainer:
     options = {
         "protocol_whitelist": _NETWORK_PROTOCOLS,
         "rtsp_flags": "prefer_tcp",  # UDP loses packets, and so smears frames
         "analyzeduration": "1000000",
         "live_start_index": "-1",  # a live playlist's newest segment; after an outage, older ones would come twice
         "tls_verify": "1",
+        **more_options,
     }
     authorities = ssl.get_default_verify_paths().cafile
     if authorities:  # PyAV's wheel looks where its build machine has them

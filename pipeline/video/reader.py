@@ -19,13 +19,25 @@ if TYPE_CHECKING:
 log = logging.getLogger("pipeline")
 
 
+class FallbackWarnings:
+    """Warns once for each reason to leave NVDEC, whichever threads meet it."""
+
+    def __init__(self) -> None:
+        self._first_callers: dict[str, object] = {}
+
+    def warn(self, name: str, reason: str) -> None:
+        caller = object()
+        if self._first_callers.setdefault(reason, caller) is caller:
+            log.warning("warning: decoding %s and any like it on the CPU, not on NVDEC: %s", name, reason)
+
+
 class VideoReader:
     """Reads files with FFmpeg, each in the thread that asks for it."""
 
     def __init__(self, stride: int, keep_frames: bool, gpu: "Gpu | None") -> None:
         self._stride = stride
         self._keep_frames = keep_frames
-        self._first_fallbacks: dict[str, str] = {}  # a reason to leave NVDEC -> the first file that had it
+        self._warnings = FallbackWarnings()
         self._gpu = gpu
         self._pool: BufferPool | None = None
         if gpu is not None and not keep_frames:
@@ -52,8 +64,7 @@ class VideoReader:
                     reason = describe(error)
             if stop.is_set():
                 return
-            if self._first_fallbacks.setdefault(reason, path) is path:
-                log.warning("warning: decoding %s and any like it on the CPU, not on NVDEC: %s", path, reason)
+            self._warnings.warn(path, reason)
         yield from self._read_on_cpu(path, stop, next_number)
 
     def _read_on_cpu(self, path: str, stop: Event, first_number: int) -> Generator[list[Frame], None, None]:

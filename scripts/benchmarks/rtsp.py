@@ -1,8 +1,9 @@
 """As much of RTSP and RTP as it takes to play a camera that sends H.264 over TCP."""
 
+import base64
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import av
@@ -23,8 +24,11 @@ def pictures_in(path: str | Path) -> list[Picture]:
         return [re.split(b"\0?\0\0\x01", bytes(packet))[1:] for packet in source.demux() if packet.size]
 
 
-def answer(request: bytes, login: bytes | None = None) -> bytes:
-    """The response to a request. With a `login`, in Base64, one that lacks it is refused."""
+def answer(request: bytes, login: bytes | None = None, units: Sequence[bytes] = ()) -> bytes:
+    """The response to a request. With a `login`, in Base64, one that lacks it is refused.
+
+    `units` are H.264's parameter sets, for a camera that gives them in its description.
+    """
     status = b"200 OK"
     headers = b"Session: 1\r\n"
     body = b""
@@ -32,8 +36,10 @@ def answer(request: bytes, login: bytes | None = None) -> bytes:
         status = b"401 Unauthorized"
         headers = b'WWW-Authenticate: Basic realm="camera"\r\n'
     elif request.startswith(b"DESCRIBE"):
-        headers = b"Content-Length: %d\r\n" % len(_DESCRIPTION)
         body = _DESCRIPTION
+        if units:
+            body += b"a=fmtp:96 sprop-parameter-sets=%s\r\n" % b",".join(map(base64.b64encode, units))
+        headers = b"Content-Length: %d\r\n" % len(body)
     elif request.startswith(b"SETUP"):
         headers += b"Transport: RTP/AVP/TCP;unicast;interleaved=0-1\r\n"
     (sequence,) = re.findall(rb"CSeq.*\n", request)

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from pipeline.results import Failure
+from pipeline.video import CameraLost
 from pipeline.video.feed import open_feeds
 
 MATRICES = {"601": (6, 0.299, 0.114), "709": (1, 0.2126, 0.0722), "2020": (9, 0.2627, 0.0593)}
@@ -105,6 +106,15 @@ def read(*sources, batch=4, stride=1, keep_frames=False, gpu=None, seen=None):
     for feed in open_feeds(map(str, sources), stride=stride, keep_frames=keep_frames, gpu=gpu):
         with closing(feed):
             yield from feed.in_order(items(feed))
+
+
+def until_lost(results, times=1):
+    """The results up to and with the record of the camera's `times`-th loss."""
+    taken = []
+    with closing(results):
+        while sum(isinstance(result, CameraLost) for result in taken) < times:
+            taken.append(next(results))
+    return taken
 
 
 def split(results):

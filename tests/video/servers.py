@@ -20,9 +20,13 @@ def camera_pictures(folder, **settings):
 
 
 class Camera:
-    """An RTSP server on loopback. Each visit gets one range of frames, and the line is then cut or goes silent."""
+    """An RTSP server on loopback. Each visit gets one range of frames, and the line is then cut or goes silent.
 
-    def __init__(self, pictures, *visits, silent=False):
+    `headers` are H.264 units that it sends while connecting.
+    """
+
+    def __init__(self, pictures, *visits, silent=False, headers=()):
+        self.headers = headers
         self.pictures = pictures
         self.silent = silent
         self.sent = -1
@@ -44,7 +48,7 @@ class Camera:
     def greet(self, line):
         with line.makefile("rb") as requests:
             while request := b"".join(iter(lambda: requests.readline().lstrip(b"\r\n"), b"")):
-                line.sendall(rtsp.answer(request, LOGIN))
+                line.sendall(rtsp.answer(request, LOGIN, self.headers))
                 if request.startswith(b"PLAY"):
                     return
 
@@ -58,6 +62,22 @@ class Camera:
 
     def close(self):
         self.done.set()
+
+
+class BareServer:
+    """Sends bytes over plain TCP to its first visitor, and hangs up."""
+
+    def __init__(self, data):
+        self.server = socket.create_server(("127.0.0.1", 0))
+        self.url = f"tcp://127.0.0.1:{self.server.getsockname()[1]}"
+        threading.Thread(target=self.serve, args=(data,), daemon=True).start()
+
+    def serve(self, data):
+        with suppress(OSError), self.server, self.server.accept()[0] as line:
+            line.sendall(data)
+
+    def close(self):
+        self.server.close()
 
 
 class WebServer:

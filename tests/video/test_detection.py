@@ -2,6 +2,7 @@
 
 import json
 import logging
+from contextlib import closing
 from fractions import Fraction
 
 import cv2
@@ -10,8 +11,11 @@ import pytest
 
 from pipeline import Detector
 from pipeline.images.pictures import DeviceImage
+from pipeline.video.live import Cameras
+from scripts.benchmarks import rtsp
 from tests.support import SCENES, cli, iou
-from tests.video.clips import animation, awkward, cut, read, resized, split, write
+from tests.video.clips import animation, awkward, cut, read, resized, split, until_lost, write
+from tests.video.servers import Camera
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +62,34 @@ def test_a_frame_gives_the_boxes_of_its_png(detector, tmp_path, caplog, matrix, 
         assert np.quantile(gaps, 0.8) < 0.03
     else:
         assert max(gaps) < 1e-4
+
+
+def test_a_camera_gives_the_same_boxes_on_either_decoder(detector, demo_model, tmp_path, monkeypatch):
+    pictures = rtsp.pictures_in(write(tmp_path / "a.h264", scenes((800, 600)), rate=50, options={"bf": "0"}))
+    batches = Cameras.batches
+
+    def watch(watcher):
+        """A result for each scene that was not dropped, and the types of the frames' pixels."""
+        types = set()
+
+        def noted_batches(feed, size):
+            for batch in batches(feed, size):
+                types.update(type(frame.pixels) for frame in batch if hasattr(frame, "pixels"))
+                yield batch
+
+        monkeypatch.setattr(Cameras, "batches", noted_batches)
+        with closing(Camera(pictures, [0, 1, 2, 3] * 40)) as camera:
+            results, _ = split(until_lost(watcher.stream(camera.url)))
+        return {result.frame % 4: result for result in results}, types
+
+    ours, our_types = watch(detector)
+    with Detector(demo_model, decoder="cpu") as on_cpu:
+        theirs, their_types = watch(on_cpu)
+    assert our_types == {DeviceImage if "TensorRT" in detector.backend else np.ndarray}
+    assert their_types == {np.ndarray}
+    gaps = [gap for scene in ours.keys() & theirs.keys() for gap in score_gaps(ours[scene], theirs[scene])]
+    assert len(gaps) >= 4
+    assert np.quantile(gaps, 0.8) < 0.03
 
 
 @pytest.mark.parametrize("degrees", [0, 90])

@@ -16,7 +16,7 @@ from pipeline.results import Failure
 from pipeline.video import CameraLost, download, live, opening
 from pipeline.video.container import Video
 from tests.support import DEMO, cli
-from tests.video.clips import cut, number_in, numbered, read, split, write
+from tests.video.clips import cut, number_in, numbered, read, split, until_lost, write
 from tests.video.servers import Camera, WebServer, camera_pictures, serving
 
 ENDLESS = [*range(250)] * 100  # a visit that outlasts a test on the slowest machine
@@ -25,15 +25,6 @@ ENDLESS = [*range(250)] * 100  # a visit that outlasts a test on the slowest mac
 @pytest.fixture(scope="module")
 def pictures(tmp_path_factory):
     return camera_pictures(tmp_path_factory.mktemp("live"))
-
-
-def until_lost(results, times=1):
-    """The results up to and with the record of the camera's `times`-th loss."""
-    taken = []
-    with closing(results):
-        while sum(isinstance(result, CameraLost) for result in taken) < times:
-            taken.append(next(results))
-    return taken
 
 
 def test_a_stream_that_drops_comes_back_with_one_record_for_each_outage(pictures, monkeypatch, caplog):
@@ -152,12 +143,14 @@ def test_streams_interleave_and_a_bad_one_does_not_stop_the_others(pictures):
     assert {result.source for result in results[-20:]} == {one.name, two.name}
 
 
-def test_a_silent_stream_times_out(pictures, monkeypatch):
+@pytest.mark.parametrize(("many", "cause"), [(2, "no answer in time"), (1, "timed out")])
+def test_a_silent_stream_times_out(pictures, monkeypatch, many, cause):
+    monkeypatch.setattr(live, "MANY_CAMERAS", many)
     monkeypatch.setattr(opening, "READ_TIMEOUT", 0.5)
     with closing(Camera(pictures, range(84), silent=True)) as camera:
         frames, error = split(until_lost(read(camera.url)))
     assert frames
-    assert "no answer in time" in error
+    assert cause in error
 
 
 def test_a_recording_on_a_web_server_loses_no_frame(tmp_path):
