@@ -224,9 +224,9 @@ class _ExpectedFrame(NamedTuple):
 def _decode_at_once(video: Video, bitstream: Bitstream, decoder: Decoder) -> Iterator[tuple[int, Position | None]]:
     """Each decoded frame's address and position. A packet that was damaged on its way may give no frame."""
     fruitless_packets = 0
-    for packet in bitstream:
+    for number, packet in enumerate(bitstream, 1):
         fruitless_packets += 1
-        for frame in decoder(packet):
+        for frame in decoder(packet, number):
             fruitless_packets = 0
             yield frame.GetPtrToPlane(0), video.place(packet.pts)
         if fruitless_packets > MAX_DELAY:

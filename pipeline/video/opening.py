@@ -25,8 +25,11 @@ _FILE_FORMATS = (
     *("mpegvideo", "h264", "hevc", "m4v", "mjpeg", "mpjpeg", "jpeg_pipe", "yuv4mpegpipe"),
 )
 _NETWORK_PROTOCOLS = "tcp,udp,tls,rtp,srtp,http,https,httpproxy,crypto,rtmp,rtmps,srt"
+_PYAV_VERSION = int(av.__version__.split(".")[0])
+# An older PyAV's time-out takes the GIL at every read of a socket: some 80 times for a 1080p frame over RTSP.
+_HAS_COSTLY_TIMEOUT = _PYAV_VERSION < 19
 # Before version 19, which has no such argument, PyAV refuses a video whose title or other tag is not UTF-8.
-_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if _PYAV_VERSION < 19 else {}
 
 # Every stream gets the options of all protocols, since a redirect or a playlist may lead to any of them.
 warnings.filterwarnings("ignore", "The demuxer did not use", module=__name__)
@@ -80,9 +83,8 @@ def _open_webcam(source: str) -> InputContainer:
 
 
 def _open_stream(url: str, among_many: bool) -> InputContainer:
-    if among_many and url.lower().startswith("rtsp"):
-        # PyAV's time-out takes the GIL for every read of the socket, some 80 times for a 1080p frame. FFmpeg's own
-        # is cheaper but less strict: it also counts a camera's reports as signs of life.
+    if among_many and _HAS_COSTLY_TIMEOUT and url.lower().startswith("rtsp"):
+        # FFmpeg's own time-out is less strict: it also counts a camera's reports as signs of life.
         return _connect(url, None, timeout=str(round(READ_TIMEOUT * 1e6)))
     container = _connect(url, READ_TIMEOUT)
     if container.format.name not in PLAYLIST_FORMATS:
@@ -92,6 +94,8 @@ def _open_stream(url: str, among_many: bool) -> InputContainer:
 
 
 def _connect(url: str, read_timeout: float | None, **more_options: str) -> InputContainer:
+    """Without a `read_timeout`, PyAV does not time the opening either."""
+    timeout = None if read_timeout is None else (OPEN_TIMEOUT, read_timeout)
     options = {
         "protocol_whitelist": _NETWORK_PROTOCOLS,
         "rtsp_flags": "prefer_tcp",  # UDP loses packets, and so smears frames
@@ -105,7 +109,7 @@ def _connect(url: str, read_timeout: float | None, **more_options: str) -> Input
         options["ca_file"] = authorities
     scheme, rest = url.split("://", 1)
     address = f"{scheme.lower()}://{rest}"
-    return av.open(address, container_options=options, timeout=(OPEN_TIMEOUT, read_timeout), **_ANY_TAGS)
+    return av.open(address, container_options=options, timeout=timeout, **_ANY_TAGS)
 
 
 def _open_file(path: str) -> InputContainer:

@@ -146,11 +146,21 @@ def test_streams_interleave_and_a_bad_one_does_not_stop_the_others(pictures):
 @pytest.mark.parametrize(("many", "cause"), [(2, "no answer in time"), (1, "timed out")])
 def test_a_silent_stream_times_out(pictures, monkeypatch, many, cause):
     monkeypatch.setattr(live, "MANY_CAMERAS", many)
+    monkeypatch.setattr(opening, "_HAS_COSTLY_TIMEOUT", True)
     monkeypatch.setattr(opening, "READ_TIMEOUT", 0.5)
     with closing(Camera(pictures, range(84), silent=True)) as camera:
         frames, error = split(until_lost(read(camera.url)))
     assert frames
     assert cause in error
+
+
+def test_one_of_many_cameras_that_never_answers_is_given_up(monkeypatch):
+    monkeypatch.setattr(live, "MANY_CAMERAS", 1)
+    monkeypatch.setattr(opening, "_HAS_COSTLY_TIMEOUT", True)
+    monkeypatch.setattr(opening, "READ_TIMEOUT", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        (failure,) = read(f"rtsp://127.0.0.1:{mute.getsockname()[1]}/")
+    assert "cannot open the video" in failure.error
 
 
 def test_a_recording_on_a_web_server_loses_no_frame(tmp_path):
