@@ -1,12 +1,16 @@
 """Watch RTSP cameras on loopback with `detect --track`, and print a line of JSON.
 
-It gives the share of frames that were dropped, the time from a frame's sending to its record, and `detect`'s memory.
+It gives the share of frames that were dropped, the time from a frame's sending to its record, `detect`'s memory, and
+whether NVDEC was used. The time includes the one frame for which FFmpeg holds back each frame of RTSP. The figures
+named `server_` show whether this program itself kept up.
 With --cut-every, each camera goes away at random, by hanging up or by falling silent, and must come back.
 """
 
 import argparse
 import asyncio
+import fcntl
 import json
+import os
 import random
 import signal
 import sys
@@ -16,12 +20,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
 import orjson
 import psutil
+import pynvml
 
 from scripts.benchmarks import rtsp
 
@@ -31,6 +36,9 @@ _CLIP_FRAMES = 300
 _SETTLING_SECONDS = 3.0  # of each connection, which the figures leave out: FFmpeg first collects frames to examine them
 _OUTAGE_SECONDS = (0.5, 15.0)
 _RETURN_SECONDS = 60.0  # the longest wait, at the end, for the cameras that are away
+_BITS_PER_PIXEL = 2  # in a second: 4 Mbit/s at 1080p
+_PIPE_BYTES = 1 << 20  # so that `detect` does not wait while this program sends frames
+_FALLBACK_WARNING = "on the CPU, not on NVDEC: "
 
 
 @dataclass
@@ -39,6 +47,36 @@ class Visit:
 
     sent: list[float] = field(default_factory=list)  # for each frame
     recorded: dict[int, float] = field(default_factory=dict)  # by the frame's index in `sent`
+
+
+class Usage(NamedTuple):
+    """At one moment. The GPU's figures are of all of GPU 0, since a container may hide its processes."""
+
+    host_mib: int
+    gpu_mib: int = 0
+    nvdec_percent: int = 0
+
+
+class Meter:
+    """Measures one process, and the GPU if there is one."""
+
+    def __init__(self, process: psutil.Process) -> None:
+        self._process = process
+        self._gpu = None
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            self._gpu = pynvml.nvmlDeviceGetHandleByIndex(0)
+
+    def read(self) -> Usage:
+        usage = Usage(self._process.memory_info().rss >> 20)
+        if self._gpu is not None:
+            with suppress(pynvml.NVMLError):
+                usage = usage._replace(gpu_mib=pynvml.nvmlDeviceGetMemoryInfo(self._gpu).used >> 20)
+                usage = usage._replace(nvdec_percent=pynvml.nvmlDeviceGetDecoderUtilization(self._gpu)[0])
+        return usage
+
+    def has_loaded_nvdec(self) -> bool:
+        return "PyNvVideoCodec" in Path(f"/proc/{self._process.pid}/maps").read_text()
 
 
 class Camera:
@@ -51,6 +89,7 @@ class Camera:
         self.losses = 0  # as the records tell
         self.returns = 0
         self.return_delays: list[float] = []  # from the end of an outage to the next record
+        self.worst_lateness = 0.0  # seconds by which a frame was sent after its time
         self._pictures = pictures
         self._fps = fps
         self._random = random.Random(seed)
@@ -60,8 +99,12 @@ class Camera:
         self._latest: dict[str, Any] = {}  # record of a frame
 
     @property
+    def has_records(self) -> bool:
+        return bool(self._latest)
+
+    @property
     def is_watched(self) -> bool:
-        return bool(self._latest) and self.returns >= self.cuts
+        return self.has_records and self.returns >= self.cuts
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with suppress(OSError, asyncio.IncompleteReadError, asyncio.CancelledError):
@@ -86,6 +129,7 @@ class Camera:
                 break
             await asyncio.sleep(start + index / self._fps - time.monotonic())
             visit.sent.append(time.monotonic())
+            self.worst_lateness = max(self.worst_lateness, visit.sent[-1] - start - index / self._fps)
             writer.write(packetizer.pack(self._pictures[index % len(self._pictures)]))
             await writer.drain()
         self.cuts += 1
@@ -119,66 +163,110 @@ def encode(clip: Path, fps: int) -> list[rtsp.Picture]:
             stream = output.add_stream("libx264", fps, options)
             stream.codec_context.width = source.streams.video[0].codec_context.width
             stream.codec_context.height = source.streams.video[0].codec_context.height
+            stream.codec_context.bit_rate = _BITS_PER_PIXEL * stream.codec_context.width * stream.codec_context.height
             for frame in islice(source.decode(video=0), _CLIP_FRAMES):
                 output.mux(stream.encode(av.VideoFrame.from_ndarray(frame.to_ndarray(format="bgr24"), format="bgr24")))
             output.mux(stream.encode())
         return rtsp.pictures_in(path)
 
 
-async def watch(model: Path, cameras: list[Camera], seconds: float) -> dict[str, Any]:
-    """Run `detect` on the cameras for so long, and then until all are back."""
+async def watch(model: Path, cameras: list[Camera], seconds: float, warm_up: float = 0) -> dict[str, Any]:
+    """Run `detect` on the cameras for so long, and then until all are back.
+
+    The time counts from `warm_up` seconds after each camera has had a record.
+    """
     servers = [await asyncio.start_server(camera.serve, LOOPBACK, 0) for camera in cameras]
     urls = [f"rtsp://{LOOPBACK}:{server.sockets[0].getsockname()[1]}/" for server in servers]
     command = [sys.executable, "-m", "pipeline", "detect", *urls, "--model", str(model), "--track"]
-    process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE, limit=1 << 24)
-    usage = psutil.Process(process.pid)
+    read_end, write_end = os.pipe()
+    with suppress(OSError):
+        fcntl.fcntl(write_end, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+    process = await asyncio.create_subprocess_exec(*command, stdout=write_end, stderr=asyncio.subprocess.PIPE)
+    os.close(write_end)
+    records = asyncio.StreamReader(limit=1 << 24)
+    pipe, _ = await asyncio.get_running_loop().connect_read_pipe(
+        lambda: asyncio.StreamReaderProtocol(records), os.fdopen(read_end, "rb")
+    )
+    detect = psutil.Process(process.pid)
+    server_process = psutil.Process()
+    meter = Meter(detect)
+    fallbacks: list[str] = []
 
     async def read_records() -> None:
         by_url = dict(zip(urls, cameras, strict=True))
-        assert process.stdout is not None
-        async for line in process.stdout:
+        async for line in records:
             record = orjson.loads(line)
             by_url[record["source"]].note(record)
 
+    async def read_messages() -> None:
+        assert process.stderr is not None
+        async for line in process.stderr:
+            message = line.decode(errors="replace")
+            sys.stderr.write(message)
+            if _FALLBACK_WARNING in message:
+                fallbacks.append(message.split(_FALLBACK_WARNING)[1].strip())
+
     async def pause() -> None:
-        await asyncio.wait([reading], timeout=0.1)
+        await asyncio.wait([reading], timeout=0.25)
         if reading.done():
             raise reading.exception() or RuntimeError("detect has ended")
 
     reading = asyncio.create_task(read_records())
+    messages = asyncio.create_task(read_messages())
     try:
-        while not any(camera.is_watched for camera in cameras):
+        while not all(camera.has_records for camera in cameras):
             await pause()
-        usage.cpu_percent()
-        memory: list[int] = []
-        end = time.monotonic() + seconds
-        while time.monotonic() < end or len(memory) < 4:
-            memory.append(usage.memory_info().rss >> 20)
+        await asyncio.sleep(warm_up)
+        detect.cpu_percent()
+        server_process.cpu_percent()
+        for camera in cameras:
+            camera.worst_lateness = 0.0
+        usages: list[Usage] = []
+        start = time.monotonic()
+        end = start + seconds
+        while time.monotonic() < end or len(usages) < 4:
+            usages.append(await asyncio.to_thread(meter.read))
             await pause()
-        cores = usage.cpu_percent() / 100
+        load = {
+            "cores": round(detect.cpu_percent() / 100, 2),
+            "server_cores": round(server_process.cpu_percent() / 100, 2),
+            "server_most_late_ms": round(1000 * max(camera.worst_lateness for camera in cameras), 1),
+        }
         for camera in cameras:
             camera.cut_every = None
         while not all(camera.is_watched for camera in cameras) and time.monotonic() < end + _RETURN_SECONDS:
             await pause()
-        figures = _summary(cameras, until=end - 1)  # later frames may still be on their way
-        figures["cores"] = round(cores, 2)
-        figures["peak_mib_by_quarter"] = [int(quarter.max()) for quarter in np.array_split(memory, 4)]
-        return figures
+        figures = _summary(cameras, since=start, until=end - 1)  # later frames may still be on their way
+        figures["all_on_nvdec"] = meter.has_loaded_nvdec() and not fallbacks
+        figures["fallbacks"] = fallbacks
+        return figures | load | _usage_summary(usages)
     finally:
         with suppress(ProcessLookupError):
             process.terminate()
         await asyncio.wait([reading])
-        await process.communicate()
+        await records.read()
+        await messages
+        await process.wait()
+        pipe.close()
         for server in servers:
             server.close()
 
 
-def _summary(cameras: list[Camera], until: float) -> dict[str, Any]:
+def _usage_summary(usages: list[Usage]) -> dict[str, Any]:
+    peaks = [Usage(*quarter.max(axis=0).tolist()) for quarter in np.array_split(np.array(usages), 4)]
+    return {
+        "nvdec_percent": round(float(np.mean([usage.nvdec_percent for usage in usages]))),
+        "peak_mib_by_quarter": [peak.host_mib for peak in peaks],
+        "peak_gpu_mib_by_quarter": [peak.gpu_mib for peak in peaks],
+    }
+
+
+def _summary(cameras: list[Camera], until: float, since: float = 0) -> dict[str, Any]:
     frames = 0
     latencies = []
     for visit in (visit for camera in cameras for visit in camera.visits):
         for index, sent in enumerate(visit.sent[:-1]):  # FFmpeg holds the last one back until it has given up waiting
-            if visit.sent[0] + _SETTLING_SECONDS <= sent < until:
+            if max(since, visit.sent[0] + _SETTLING_SECONDS) <= sent < until:
                 frames += 1
                 if index in visit.recorded:
                     latencies.append(visit.recorded[index] - sent)
@@ -205,12 +293,13 @@ def main() -> None:
     add("--cameras", type=int, default=100)
     add("--fps", type=int, default=30)
     add("--seconds", type=float, default=60)
+    add("--warm-up", type=float, default=5, metavar="SECONDS", help="left out, once every camera has had a record")
     add("--cut-every", type=float, metavar="SECONDS", help="the mean time between a camera's outages")
     args = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `detect` is ended too
     pictures = encode(args.clip, args.fps)
     cameras = [Camera(pictures, args.fps, args.cut_every, seed) for seed in range(args.cameras)]
-    print(json.dumps(asyncio.run(watch(args.model, cameras, args.seconds))))
+    print(json.dumps(asyncio.run(watch(args.model, cameras, args.seconds, args.warm_up))))
 
 
 if __name__ == "__main__":
