@@ -206,8 +206,8 @@ async def watch(model: Path, cameras: list[Camera], seconds: float, warm_up: flo
             if _FALLBACK_WARNING in message:
                 fallbacks.append(message.split(_FALLBACK_WARNING)[1].strip())
 
-    async def pause() -> None:
-        await asyncio.wait([reading], timeout=0.25)
+    async def pause(duration: float = 0.25) -> None:
+        await asyncio.wait([reading], timeout=duration)
         if reading.done():
             raise reading.exception() or RuntimeError("detect has ended")
 
@@ -216,7 +216,7 @@ async def watch(model: Path, cameras: list[Camera], seconds: float, warm_up: flo
     try:
         while not all(camera.has_records for camera in cameras):
             await pause()
-        await asyncio.sleep(warm_up)
+        await pause(warm_up)
         detect.cpu_percent()
         server_process.cpu_percent()
         for camera in cameras:
