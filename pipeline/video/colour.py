@@ -2,6 +2,7 @@
 
 import numpy as np
 from av import VideoFrame
+from av.sidedata.sidedata import SideDataContainer
 from av.video.reformatter import VideoReformatter
 
 from pipeline.images.decode import upright
@@ -47,7 +48,8 @@ def is_full_range(frame: VideoFrame) -> bool:
 
 def orientation(frame: VideoFrame) -> int:
     """The quarter turns and mirroring that the file asks for, as in EXIF."""
-    display = frame.side_data.get("DISPLAYMATRIX")
+    # In PyAV 17, `frame.side_data` makes a cycle, which keeps the pixels until the collector's rare full run.
+    display = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
     if display is None:
         return 1
     terms = np.frombuffer(bytes(display), np.int32)[[0, 1, 3, 4]].astype(float)

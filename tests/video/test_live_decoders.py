@@ -1,11 +1,13 @@
 """Cameras on each decoder in turn, and what happens when NVDEC cannot take one."""
 
+import gc
 import logging
 import time
 from contextlib import ExitStack, closing
 from itertools import groupby, pairwise
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 
@@ -87,6 +89,21 @@ def test_a_camera_that_is_cut_returns_to_its_decoder(pictures, decoder_gpu, ever
     assert {frame.source for frame in frames} == {camera.name}
     assert decoders(frames) == ["nvdec" if decoder_gpu else "cpu"]
     assert FALLBACK not in caplog.text
+
+
+def test_past_connections_leave_no_frame_for_the_collector(pictures, decoder_gpu):
+    def frames_in_memory():
+        return sum(type(found) is av.VideoFrame for found in gc.get_objects())
+
+    gc.collect()
+    before = frames_in_memory()
+    gc.disable()
+    try:
+        with closing(Camera(pictures, *[range(12)] * 3)) as camera:
+            until_lost(read(camera.url, gpu=decoder_gpu), times=3)
+        assert frames_in_memory() < before + 3
+    finally:
+        gc.enable()
 
 
 def test_the_decoder_holds_no_frame_back(pictures, decoder_gpu, monkeypatch):
