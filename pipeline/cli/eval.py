@@ -53,7 +53,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    wake_gpu_for(args.model and args.model[0], args.device)
+    wake_gpu_for(args.model[0] if args.model else None, args.device)
     from pipeline.cli import eval_report
     from pipeline.evaluation import EvalOptions, evaluate_models
     from pipeline.models.discover import model_for
