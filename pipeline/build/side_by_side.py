@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("pipeline")
 
 _FEWEST_PARTS = 4  # with fewer, starting the processes takes longer than it saves
-_MOST_JOBS = 16
+_MOST_JOBS = 8  # more take longer to start, and disturb each other's timings more
 # What one process needs. On the GPU, that is besides its tensors, which TensorRT holds in several layouts.
 _HOST_BYTES = 4 << 30
 _GPU_BYTES = 2 << 30

@@ -169,7 +169,7 @@ def test_ctrl_c_ends_the_processes_at_once(exported, api, workers, tmp_path, mon
 
 
 @pytest.mark.parametrize(
-    ("cores", "host_gib", "gpu_gib", "jobs"), [(64, 500, 80, 16), (4, 500, 80, 4), (16, 13, 80, 3), (16, 500, 6, 2)]
+    ("cores", "host_gib", "gpu_gib", "jobs"), [(64, 500, 80, 8), (4, 500, 80, 4), (16, 13, 80, 3), (16, 500, 6, 2)]
 )
 def test_no_more_processes_start_than_fit(
     exported, api, workers, tmp_path, monkeypatch, cores, host_gib, gpu_gib, jobs
