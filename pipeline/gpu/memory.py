@@ -110,6 +110,9 @@ class BufferPool:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._free_by_size: dict[int, queue.SimpleQueue[Buffer]] = defaultdict(queue.SimpleQueue)
+        # Lent ones too. If only a lease in a reference cycle held a buffer, the garbage collector would free its memory
+        # first, and then let the lease give it back.
+        self._buffers: list[Buffer] = []
 
     def borrow(self, size: int) -> Lease:
         """At least `size` bytes."""
@@ -118,4 +121,6 @@ class BufferPool:
         try:
             return Lease(free.get_nowait(), free)
         except queue.Empty:
-            return Lease(Buffer(self._gpu, power_of_two), free)
+            buffer = Buffer(self._gpu, power_of_two)
+            self._buffers.append(buffer)
+            return Lease(buffer, free)
