@@ -48,6 +48,8 @@ def verify(engine: Path, graph: Path | None, images: Path | None, calib: Path | 
         print("  the model finds too little above its own threshold")
     for batch, agreement in verdict.by_batch.items():
         print(f"  batch {batch}: {agreement.figures()}", flush=True)
+    if verdict.generated:
+        print(f"  generated images: {verdict.generated.by_batch[1].figures()}", flush=True)
     return verdict.fault is None
 
 

@@ -183,9 +183,17 @@ def test_no_more_processes_start_than_fit(
 
 
 @pytest.mark.gpu
-def test_an_interrupted_build_goes_on_where_it_was(exported, tmp_path, monkeypatch):
+def test_an_interrupted_build_goes_on_where_it_was(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    build = [sys.executable, "-m", "pipeline", "build", exported(DEMO), "--batch", "2", "--jobs", "2"]
+    layers = " ".join(f"x{number + 1} = Conv(x{number}, w{number})" for number in range(12))
+    model = onnx.parser.parse_model(
+        f'<ir_version: 8, opset_import: ["" : 17]> g (float[1,1,8,8] x0) => (float[1,13,8,8] x12) {{ {layers} }}'
+    )
+    for number in range(12):
+        weights = np.ones((number + 2, number + 1, 1, 1), "f4")
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weights, f"w{number}"))
+    onnx.save(model, tmp_path / "x.onnx")
+    build = [sys.executable, "-m", "pipeline", "build", tmp_path / "x.onnx", "--fp32", "--jobs", "2"]
 
     def parts_left_at_the_start():
         timed_before = timed()

@@ -23,7 +23,9 @@ from pipeline.models.files import EngineFile, read_sidecar
 from pipeline.spec import EXTRAS, PROTOS, SCORES
 from tests.build import simulation
 from tests.build.simulation import candidates
-from tests.support import DEMO, SCENES, photos
+from tests.export.foreign.graphs import save
+from tests.export.foreign.test_detr import RfDetr
+from tests.support import DEMO, SCENES
 
 FAULTS = {
     "corrupted weight": simulation.with_corrupted_weight,
@@ -137,6 +139,15 @@ def test_the_users_pictures_are_enough_if_they_show_objects(exported):
     assert samples.too_few_objects(blank.samples[:6]) and not samples.too_few_objects(blank.samples)
 
 
+@pytest.mark.parametrize(("share", "needs_generated"), [(0.3, True), (0.8, False)])
+def test_a_wrong_rewrite_is_caught_whichever_pictures_show_it(exported, judge, share, needs_generated):
+    model, spec = candidates(exported(DEMO))
+    baseline = Baseline.of(model, spec, "fp16", some_pictures(SCENES[0].parent, spec.canvas))
+    assert judge(simulation.rounded_to_half(model), baseline).fault is None
+    fault = judge(simulation.with_wrong_rewrite(model, share), baseline).fault
+    assert fault.startswith("on generated images") == needs_generated
+
+
 def test_the_full_and_the_smallest_canvas_are_covered(exported):
     model, spec = candidates(exported(DEMO, "--aspect"))
     baseline = Baseline.of(model, spec, "fp16", some_pictures(SCENES[0].parent, spec.canvas))
@@ -204,10 +215,10 @@ def test_after_a_wrong_rewrite_build_goes_without_and_builds_its_own(exported, t
 
 @pytest.mark.gpu
 def test_the_safest_form_of_a_model_with_attention_is_right_and_builds_its_own(exported, gpu, tmp_path):
-    model, spec = candidates(exported("yolo11n-balls.pt"))
+    model, spec = candidates(exported(save(RfDetr(), tmp_path / "detr.onnx", opset=17)))
+    assert half_and_exact(model, exact_attention=True) != half_and_exact(model)
     engine = own_engine(model, spec, gpu, tmp_path, no_rewrites=True, exact_attention=True, runtime_tail=True)
-    baseline = Baseline.of(model, spec, "fp16", some_pictures(photos()[0].parent, spec.canvas))
-    verdict = check_engine(engine, gpu, baseline)
+    verdict = check_engine(engine, gpu, Baseline.of(model, spec, "fp16"))
     assert verdict.fault is None and verdict.matched > 0.9 * verdict.objects > 0
 
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,7 +15,7 @@ from pipeline.backends.base import Backend, BackendOptions
 from pipeline.build.verification.agreement import MOST_OBJECTS, Agreement, Tolerances, compared_thresholds
 from pipeline.build.verification.limits import limits_for
 from pipeline.build.verification.reference import CheckPicture, Reference
-from pipeline.build.verification.samples import choose_samples
+from pipeline.build.verification.samples import USERS_PICTURES, choose_samples, generated_samples
 from pipeline.models.files import EngineFile
 from pipeline.results import Failure
 from pipeline.spec import Precision, Spec
@@ -31,6 +32,9 @@ class Baseline:
 
     samples: Sequence[CheckPicture]
     limits: Tolerances
+    # A model is sure of its user's easy pictures even with a wrong layer. On strange ones, its scores show the fault.
+    # They are judged apart, or their many objects would hide the faults that only the user's pictures show.
+    generated: "Baseline | None" = None
 
     @classmethod
     def of(
@@ -38,8 +42,13 @@ class Baseline:
     ) -> "Baseline":
         """Run a graph that ends at the candidates, on the CPU. For INT8, that is the graph with Q/DQ nodes."""
         reference = Reference(model, spec)
-        samples = choose_samples(reference, users_pictures)
-        return cls(samples, limits_for(reference, samples, precision))
+        pictures = list(islice(users_pictures, USERS_PICTURES))
+        samples = choose_samples(reference, pictures)
+        generated = None
+        if pictures:
+            strange = generated_samples(reference)
+            generated = cls(strange, limits_for(reference, strange, precision))
+        return cls(samples, limits_for(reference, samples, precision), generated)
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,7 @@ class Verdict:
     """How an engine agrees with its graph."""
 
     by_batch: dict[int, Agreement]  # at batch 1 and at the full batch
+    generated: "Verdict | None" = None  # as in `Baseline`
 
     @property
     def objects(self) -> int:
@@ -63,6 +73,8 @@ class Verdict:
             faults = agreement.faults()
             if faults:
                 return f"at batch {batch}, {' and '.join(faults)}"
+        if self.generated and self.generated.fault:
+            return f"on generated images {self.generated.fault}"
         return None
 
 
@@ -94,7 +106,7 @@ def check_backend(backend: Backend, baseline: Baseline) -> Verdict:
                     raise found.exception()
                 agreement.add(sample, found, thresholds[index])
         by_batch[size] = agreement
-    return Verdict(by_batch)
+    return Verdict(by_batch, check_backend(backend, baseline.generated) if baseline.generated else None)
 
 
 def measure_speed(file: EngineFile, gpu: "Gpu") -> float:

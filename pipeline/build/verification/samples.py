@@ -1,7 +1,7 @@
 """Choosing the pictures that an engine is checked on."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import islice
 
 import numpy as np
@@ -20,14 +20,14 @@ _ENOUGH_OBJECTS = 12
 _LEAST_OBJECTS = 6  # with fewer, an engine that finds nothing could pass
 
 
-def choose_samples(reference: Reference, users_pictures: Iterable[np.ndarray] = ()) -> list[CheckPicture]:
-    """Run the graph on the first of the user's pictures, and on generated ones if those show it too few objects."""
+def choose_samples(reference: Reference, users_pictures: Sequence[np.ndarray]) -> list[CheckPicture]:
+    """Run the graph on the user's pictures, and on generated ones if those show it too few objects."""
     canvas = reference.spec.canvas
-    pictures = [_fitted(picture, canvas) for picture in islice(users_pictures, USERS_PICTURES)]
+    pictures = [_fitted(picture, canvas) for picture in users_pictures]
     samples = [reference.sample(picture) for picture in pictures]
     missing = _ENOUGH_OBJECTS - sum(sample.clear_objects() for sample in samples)
     if missing > 0 or len(samples) < _GENERATED_PICTURES:
-        samples += _search(reference, missing)
+        samples += generated_samples(reference, missing)
 
     # The engine is tuned for the full canvas, and the smallest is the furthest from that.
     covered = {(sample.placement.canvas_height, sample.placement.canvas_width) for sample in samples}
@@ -56,7 +56,7 @@ def _refilled(picture: np.ndarray, height: int, width: int) -> np.ndarray:
     return np.ascontiguousarray(picture[rows][:, columns])
 
 
-def _search(reference: Reference, wanted_objects: int) -> list[CheckPicture]:
+def generated_samples(reference: Reference, wanted_objects: int = 0) -> list[CheckPicture]:
     """The best of the generated pictures, once they have enough objects or the time is up."""
     canvas = reference.spec.canvas
     height = canvas.height - canvas.margin
