@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from av import FFmpegError
 
 from pipeline.images.pictures import Frame
+from pipeline.video.bitstream import UnsupportedError
 from pipeline.video.colour import BgrConverter, upright_pixel_aspect
 from pipeline.video.container import DecodedFrame, Video
 from pipeline.video.opening import describe
@@ -58,7 +59,7 @@ class VideoReader:
                         yield chunk
                     video.raise_fault()
                     return
-                except nvdec.UnsupportedError as error:
+                except UnsupportedError as error:
                     reason = str(error)
                 except FFmpegError as error:
                     reason = describe(error)

@@ -12,6 +12,7 @@ from pipeline.gpu.cuda import Gpu
 from pipeline.gpu.memory import BufferPool
 from pipeline.images.pictures import Frame
 from pipeline.video import nvdec
+from pipeline.video.bitstream import NeverSupportedError, UnsupportedError, copy_of, has_no_delay
 from pipeline.video.container import DecodedFrame, Video
 from pipeline.video.opening import describe
 from pipeline.video.reader import FallbackWarnings
@@ -38,7 +39,7 @@ class _Packets:
     def for_nvdec(self) -> Iterator[av.Packet]:
         """All the rest. If the decoder stops at a keyframe, the next stretch begins with that one."""
         while self._keyframe is not None:
-            yield nvdec.copy_of(self._keyframe)  # a filter empties what it is given
+            yield copy_of(self._keyframe)  # a filter empties what it is given
             self._keyframe = None
             for packet in self._packets:
                 if packet.is_keyframe:
@@ -73,16 +74,16 @@ class CameraDecoders:
         while (keyframe := packets.next_keyframe()) is not None:
             until = 0.0
             # Reordered frames need their times, and RTSP's first has none.
-            if keyframe.pts is not None or nvdec.has_no_delay(video):
+            if keyframe.pts is not None or has_no_delay(video):
                 start = time.monotonic()
                 try:
                     yield from self._on_nvdec(video, name, packets)
                     return
-                except (nvdec.UnsupportedError, OutOfMemoryError, InternalError, av.FFmpegError) as error:
+                except (UnsupportedError, OutOfMemoryError, InternalError, av.FFmpegError) as error:
                     self._warnings.warn(name, _reason(error))
                     if time.monotonic() - start > LONGEST_STAY:
                         stay = SHORTEST_STAY
-                    until = math.inf if isinstance(error, nvdec.NeverSupportedError) else time.monotonic() + stay
+                    until = math.inf if isinstance(error, NeverSupportedError) else time.monotonic() + stay
                     stay = min(2 * stay, LONGEST_STAY)
             if packets.next_keyframe() is not None:
                 yield from video.frames(packets.for_cpu(until))

@@ -8,6 +8,7 @@ from pathlib import Path
 import av
 
 from pipeline.backends.tensorrt.engine import open_gpu
+from pipeline.video.bitstream import Bitstream
 from pipeline.video.container import Video
 
 
@@ -43,7 +44,7 @@ def loops_in_an_hour(clip: Path) -> int:
 
 def nvdec_alone(clip: Path, copies: int) -> float:
     """Frames per second over `copies` of a clip, a thread for each. Packets are read beforehand; frames go unused."""
-    from pipeline.video.nvdec import Bitstream, Decoder
+    from pipeline.video.nvdec import Decoder
 
     gpu = open_gpu(0)
     with Video(str(clip)) as video:

@@ -5,11 +5,9 @@ import ctypes
 import av
 import pytest
 
+from pipeline.video.bitstream import Bitstream, UnsupportedError
 from pipeline.video.container import Video
 from tests.video.clips import number_in, resized, write
-
-pytest.importorskip("cuda.bindings.driver")
-from pipeline.video.nvdec import Bitstream, UnsupportedError
 
 
 @pytest.mark.parametrize(
