@@ -77,7 +77,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     options = _options(args)
-    if options.ray is None:
+    if not options.uses_ray:
         wake_gpu_for(options.model, options.device)
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")  # a damaged file gets our message, not OpenCV's as well
     warnings.filterwarnings("ignore", module=r"PIL\.")  # about metadata; damaged pixels raise
