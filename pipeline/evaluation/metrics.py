@@ -102,8 +102,7 @@ class BoxMetric(Metric):
         for detections, labels in touching_pairs(found.image, found_boxes, labelled.image, label_boxes):
             first = found_boxes.take(detections, axis=0)
             second = label_boxes.take(labels, axis=0)
-            overlaps = _overlaps(_shared_areas(first, second), _box_areas(first), _box_areas(second), crowd[labels])
-            yield Pairs(detections, labels, overlaps)
+            yield Pairs(detections, labels, box_overlaps(first, second, crowd[labels]))
 
 
 class RotatedMetric(Metric):
@@ -289,6 +288,11 @@ def _shared_areas(first: np.ndarray, second: np.ndarray) -> np.ndarray:
         end = np.minimum(first[:, axis] + first[:, axis + 2], second[:, axis] + second[:, axis + 2])
         shared *= np.maximum(end - start, 0)
     return shared
+
+
+def box_overlaps(found: np.ndarray, labels: np.ndarray, crowd: np.ndarray) -> np.ndarray:
+    """The overlap of each box [N,4] with the label in its row. Both are x, y, width and height."""
+    return _overlaps(_shared_areas(found, labels), _box_areas(found), _box_areas(labels), crowd)
 
 
 def _overlaps(shared: np.ndarray, found_areas: np.ndarray, label_areas: np.ndarray, crowd: np.ndarray) -> np.ndarray:

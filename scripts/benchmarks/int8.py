@@ -27,6 +27,7 @@ import numpy as np
 
 from pipeline import Detections, Detector, Failure
 from pipeline.evaluation.matching import IOU_THRESHOLDS, RECALLS, Pairs, match
+from pipeline.evaluation.metrics import box_overlaps
 from pipeline.evaluation.rows import ranks_in_runs
 from pipeline.images import decode
 from pipeline.models.files import ENGINE_SUFFIXES
@@ -186,7 +187,7 @@ def _match(detections: list[Annotation], labels: list[Annotation]) -> ClassMatch
     label_boxes = np.array([label["bbox"] for label in labels])
     crowd = np.array([label.get("iscrowd", 0) for label in labels], bool)
     rows, columns = np.nonzero(images[:, None] == label_images)
-    overlaps = _overlaps(boxes[rows], label_boxes[columns], crowd[columns])
+    overlaps = box_overlaps(boxes[rows], label_boxes[columns], crowd[columns])
     close = overlaps >= IOU_THRESHOLDS[0]
     paired, partners = match(Pairs(rows[close], columns[close], overlaps[close]), images, ~crowd[:, None], crowd)
 
@@ -195,16 +196,6 @@ def _match(detections: list[Annotation], labels: list[Annotation]) -> ClassMatch
     best_first = np.argsort(-scores[order], kind="stable")
     taken = taken[best_first].T
     return ClassMatches(images[best_first] // 2, (taken >= 0) & ~crowd[taken], taken < 0, label_images[~crowd] // 2)
-
-
-def _overlaps(boxes: np.ndarray, labels: np.ndarray, crowd: np.ndarray) -> np.ndarray:
-    """The IoU of each box with the label in its row, as x, y, width and height. For a crowd, the share inside it."""
-    starts = np.maximum(boxes[:, :2], labels[:, :2])
-    ends = np.minimum(boxes[:, :2] + boxes[:, 2:], labels[:, :2] + labels[:, 2:])
-    shared = (ends - starts).clip(0).prod(axis=1)
-    areas = boxes[:, 2:].prod(axis=1)
-    union = np.where(crowd, areas, areas + labels[:, 2:].prod(axis=1) - shared)
-    return np.asarray(shared / np.maximum(union, 1e-12))
 
 
 def _average_precision(matches: ClassMatches, draws: np.ndarray, label_counts: np.ndarray) -> np.ndarray:
