@@ -9,9 +9,11 @@ Command modules import nothing heavy at the top, so that `--help` is instant. Li
 
 import argparse
 import logging
+import math
 import os
 import signal
 import sys
+import time
 from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
@@ -29,6 +31,7 @@ COMMANDS = {
     "bench": "measure speed",
     "inspect": "describe a model, an engine or this machine",
 }
+_CLEAN_UP_SECONDS = 10  # for which a repeated SIGTERM or SIGHUP counts as the same request
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -64,8 +67,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         log.error("error: %s", error)
         return 2
     finally:
-        for number, previous in previous_handlers.items():
-            signal.signal(number, previous)
         log.removeHandler(handler)
         log.setLevel(previous_level)
         log.propagate = True
@@ -73,19 +74,29 @@ def main(argv: Sequence[str] | None = None) -> int:
             sys.stdout.flush()
         except OSError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush complains again
+        for number, previous in previous_handlers.items():
+            signal.signal(number, previous)
 
 
 def _unwind_on_signals() -> dict[signal.Signals, Any]:
     """Treat a request to stop, or a closed terminal, like Ctrl-C, so that files are finished or removed.
 
+    One request often comes as two signals, as from `timeout`, and the second must not interrupt the clean-up.
+
     Returns the handlers that were replaced. A signal that is ignored, as under nohup, stays so.
     """
+    requested_at = -math.inf
+
+    def interrupt(*_: object) -> None:
+        nonlocal requested_at
+        now = time.monotonic()
+        if now - requested_at > _CLEAN_UP_SECONDS:
+            requested_at = now
+            raise KeyboardInterrupt
+
     numbers = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
-    return {
-        number: signal.signal(number, signal.default_int_handler)
-        for number in numbers
-        if signal.getsignal(number) != signal.SIG_IGN
-    }
+    heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+    return {number: signal.signal(number, interrupt) for number in heeded}
 
 
 def _parse(words: list[str]) -> argparse.Namespace:

@@ -3,6 +3,7 @@ import os
 import resource
 import subprocess
 import sys
+import time
 from contextlib import closing
 from fractions import Fraction
 from pathlib import Path
@@ -198,6 +199,28 @@ def test_a_live_drawing_plays_after_a_signal(tmp_path, exported, signal):
     assert len(numbers_in(path)) >= (30 if signal == SIGKILL else 60)
     with av.open(str(path)) as video:
         assert video.streams.video[0].sample_aspect_ratio == 2
+
+
+@pytest.mark.parametrize("signals", [(SIGTERM, SIGTERM), (SIGTERM, SIGHUP), (SIGHUP, SIGHUP)])
+def test_a_repeated_request_to_stop_does_not_cut_the_clean_up_short(tmp_path, exported, signals):
+    """`timeout` signals its child and then its group, and a closed terminal's SIGHUP comes twice."""
+    first, repeated = signals
+    with closing(Camera(camera_pictures(tmp_path), *[range(250)] * 9)) as camera:
+        words = ["-m", "pipeline", "detect", camera.url, "--model", exported(DEMO), "--draw", tmp_path / "drawn"]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        with subprocess.Popen([sys.executable, *words], cwd=ROOT, **pipes) as job:
+            records = [job.stdout.readline() for _ in range(30)]
+            job.send_signal(first)
+            for _ in range(50):
+                time.sleep(0.001)
+                job.send_signal(repeated)
+            messages = job.communicate(timeout=60)[1].decode()
+    assert all(records)
+    assert "Traceback" not in messages
+    assert messages.splitlines()[-1] == "interrupted"
+    (path,) = (tmp_path / "drawn").glob("*.mp4")
+    assert "unfinished" not in path.name
+    assert len(numbers_in(path)) >= 30
 
 
 def test_a_drawing_that_cannot_grow_is_one_message_that_says_where(exported, tmp_path):
