@@ -3,8 +3,10 @@
 import dataclasses
 import json
 import os
+import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -61,6 +63,23 @@ def cli(*words, cwd=None, **options):
         env={**os.environ, "PYTHONPATH": paths},
         **{"capture_output": True, "text": True, "timeout": 900, **options},
     )
+
+
+@contextmanager
+def started(*words, **options):
+    """A command that runs for the length of the block. It heeds signals even if the tests run under nohup or with &."""
+
+    def heed_signals():
+        for number in (signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, signal.SIG_DFL)
+
+    command = [sys.executable, "-m", "pipeline", *map(str, words)]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
+    with subprocess.Popen(command, cwd=ROOT, preexec_fn=heed_signals, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 def iou(a, b):

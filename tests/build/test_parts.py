@@ -24,7 +24,7 @@ from pipeline.graph.inference import open_session
 from pipeline.graph.ops import to_graph
 from pipeline.graph.shapes import ShapeRange, profile_for
 from tests.build.simulation import candidates
-from tests.support import DEMO, ROOT, SCENES
+from tests.support import DEMO, ROOT, SCENES, started
 
 GPU = SimpleNamespace(ordinal=0, memory=lambda: (80 << 30, 80 << 30))
 # The real worker, on TensorRT-RTX, which builds without a GPU.
@@ -129,12 +129,12 @@ def workers(monkeypatch):
 
     def start():
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        started.append(subprocess.Popen([sys.executable, "-c", started.program], cwd=ROOT, **pipes))
-        return started[-1]
+        processes.append(subprocess.Popen([sys.executable, "-c", processes.program], cwd=ROOT, **pipes))
+        return processes[-1]
 
-    started = Workers()
+    processes = Workers()
     monkeypatch.setattr(side_by_side, "_start_worker", start)
-    return started
+    return processes
 
 
 def test_parts_are_timed_once_for_each_cache(exported, api, workers, tmp_path, caplog, monkeypatch):
@@ -151,9 +151,9 @@ def test_parts_are_timed_once_for_each_cache(exported, api, workers, tmp_path, c
     assert len(workers) == 2
     settings.timing_cache.unlink()
     workers.program = "raise SystemExit(1)"  # which the build survives, and which counts as no timing
-    for started in (4, 6):
+    for worker_count in (4, 6):
         side_by_side.time_side_by_side(formed, profile, settings, GPU)
-        assert len(workers) == started
+        assert len(workers) == worker_count
 
 
 def test_ctrl_c_ends_the_processes_at_once(exported, api, workers, tmp_path, monkeypatch):
@@ -193,11 +193,11 @@ def test_an_interrupted_build_goes_on_where_it_was(tmp_path, monkeypatch):
         weights = np.ones((number + 2, number + 1, 1, 1), "f4")
         model.graph.initializer.append(onnx.numpy_helper.from_array(weights, f"w{number}"))
     onnx.save(model, tmp_path / "x.onnx")
-    build = [sys.executable, "-m", "pipeline", "build", tmp_path / "x.onnx", "--fp32", "--jobs", "2"]
+    build = ["build", tmp_path / "x.onnx", "--fp32", "--jobs", "2"]
 
     def parts_left_at_the_start():
         timed_before = timed()
-        with subprocess.Popen([*build, "-o", tmp_path / "x.engine"], stderr=subprocess.PIPE, text=True) as process:
+        with started(*build, "-o", tmp_path / "x.engine") as process:
             line = next(line for line in process.stderr if line.startswith("Timing kernels for "))
             while timed() == timed_before and process.poll() is None:
                 time.sleep(0.2)

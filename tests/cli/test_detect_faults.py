@@ -5,16 +5,14 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import threading
 import time
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import suppress
 
 import av
 import pytest
 
-from tests.support import DEMO, ROOT, SCENES, cli
+from tests.support import DEMO, ROOT, SCENES, cli, started
 from tests.video import clips
 
 
@@ -26,18 +24,6 @@ def job(exported, tmp_path):
         (tmp_path / f"in/{number:02}.jpg").symlink_to(SCENES[number % len(SCENES)])
     (tmp_path / "in/00 empty.jpg").touch()
     return ["detect", "--model", exported(DEMO), "--batch", 1, tmp_path / "in"]
-
-
-@contextmanager
-def started(*words):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a test run in the background ignores it
-    command = [sys.executable, "-m", "pipeline", *map(str, words)]
-    with subprocess.Popen(command, cwd=ROOT, preexec_fn=heed_ctrl_c, **pipes) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 def wait_for(process, file, content):

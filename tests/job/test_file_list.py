@@ -3,14 +3,13 @@
 import json
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from pipeline.job.file_list import FileList
 from tests.job.support import FORMATS, files, interrupt, records, refused
-from tests.support import DEMO, ROOT, SCENES
+from tests.support import DEMO, SCENES, started
 
 NAMES = [f"in/{scene.name}" for scene in SCENES[:3]]
 
@@ -60,8 +59,7 @@ def test_a_list_resumes(detect, name):
 
 
 def test_each_result_comes_while_stdin_is_still_open(exported):
-    words = [sys.executable, "-m", "pipeline", "detect", "--files-from", "-", "--model", exported(DEMO)]
-    with subprocess.Popen(words, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as job:
+    with started("detect", "--files-from", "-", "--model", exported(DEMO), stdin=subprocess.PIPE) as job:
         for group in (SCENES[:1], SCENES[1:4], SCENES[:1] * 2):
             print(*group, sep="\n", file=job.stdin, flush=True)
             assert [json.loads(job.stdout.readline())["source"] for _ in group] == list(map(str, group))

@@ -16,7 +16,7 @@ import pytest
 from pipeline.outputs.drawing import video as drawing
 from pipeline.outputs.drawing.video import VideoDrawer
 from pipeline.results import Detections, Failure
-from tests.support import DEMO, ROOT
+from tests.support import DEMO, started
 from tests.video.clips import NTSC, animation, awkward, cut, number_in, numbered, read, resized, write
 from tests.video.servers import Camera, camera_pictures
 
@@ -188,8 +188,8 @@ def test_a_live_drawing_that_fails_keeps_the_earlier_one_and_its_own_frames(tmp_
 def test_a_live_drawing_plays_after_a_signal(tmp_path, exported, signal):
     model = exported(DEMO)
     with closing(Camera(camera_pictures(tmp_path, pixel_aspect=Fraction(2)), *[range(250)] * 9)) as camera:
-        words = ["-m", "pipeline", "detect", camera.url, "--model", model, "--draw", tmp_path / "drawn"]
-        with subprocess.Popen([sys.executable, *words], cwd=ROOT, stdout=subprocess.PIPE) as job:
+        words = ["detect", camera.url, "--model", model, "--draw", tmp_path / "drawn"]
+        with started(*words) as job:
             records = [job.stdout.readline() for _ in range(60)]
             job.send_signal(signal)
             job.communicate(timeout=60)
@@ -206,15 +206,14 @@ def test_a_repeated_request_to_stop_does_not_cut_the_clean_up_short(tmp_path, ex
     """`timeout` signals its child and then its group, and a closed terminal's SIGHUP comes twice."""
     first, repeated = signals
     with closing(Camera(camera_pictures(tmp_path), *[range(250)] * 9)) as camera:
-        words = ["-m", "pipeline", "detect", camera.url, "--model", exported(DEMO), "--draw", tmp_path / "drawn"]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        with subprocess.Popen([sys.executable, *words], cwd=ROOT, **pipes) as job:
+        words = ["detect", camera.url, "--model", exported(DEMO), "--draw", tmp_path / "drawn"]
+        with started(*words) as job:
             records = [job.stdout.readline() for _ in range(30)]
             job.send_signal(first)
             for _ in range(50):
                 time.sleep(0.001)
                 job.send_signal(repeated)
-            messages = job.communicate(timeout=60)[1].decode()
+            messages = job.communicate(timeout=60)[1]
     assert all(records)
     assert "Traceback" not in messages
     assert messages.splitlines()[-1] == "interrupted"

@@ -2,11 +2,8 @@
 
 import http.client
 import json
-import os
 import re
 import socket
-import subprocess
-import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -14,7 +11,7 @@ from contextlib import contextmanager, suppress
 import httpx
 
 from pipeline.serve.server import WebServer
-from tests.support import ROOT
+from tests.support import started
 
 PATIENCE = 60  # seconds, after which a test counts as hung
 
@@ -51,19 +48,14 @@ def running(app, ready_at="/health"):
 @contextmanager
 def command(*flags):
     """`serve` as a user starts it. Yields the process and a client, once it says that it is ready."""
-    words = [sys.executable, "-m", "pipeline", "serve", "--port", "0", *map(str, flags)]
-    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, env={**os.environ, "PYTHONPATH": paths}) as process:
-        try:
-            said = ""
-            while not (ready := re.search(r"Ready at (\S+)", said)):
-                line = process.stderr.readline()
-                assert line, said
-                said += line
-            with client_of(ready[1]) as client:
-                yield process, client
-        finally:
-            process.kill()
+    with started("serve", "--port", 0, *flags) as process:
+        said = ""
+        while not (ready := re.search(r"Ready at (\S+)", said)):
+            line = process.stderr.readline()
+            assert line, said
+            said += line
+        with client_of(ready[1]) as client:
+            yield process, client
 
 
 @contextmanager
