@@ -3,17 +3,20 @@ import os
 import resource
 import subprocess
 import sys
+import threading
 import time
 from contextlib import closing
 from fractions import Fraction
 from pathlib import Path
-from signal import SIGHUP, SIGKILL, SIGTERM
+from signal import SIGHUP, SIGKILL, SIGTERM, default_int_handler, pthread_kill
+from signal import signal as set_handler
 
 import av
 import numpy as np
 import pytest
 
 from pipeline.outputs.drawing import video as drawing
+from pipeline.outputs.drawing.files import Drawings
 from pipeline.outputs.drawing.video import VideoDrawer
 from pipeline.results import Detections, Failure
 from tests.support import DEMO, started
@@ -182,6 +185,27 @@ def test_a_live_drawing_that_fails_keeps_the_earlier_one_and_its_own_frames(tmp_
     drawer.close()
     assert target.read_bytes() == b"earlier"
     assert [numbers_in(path) for path in tmp_path.iterdir() if path != target] == [list(range(count))] * bool(count)
+
+
+@pytest.mark.parametrize("interrupted_frame", [0, 5])
+def test_a_signal_during_encoding_costs_a_live_drawing_no_frame(tmp_path, monkeypatch, request, interrupted_frame):
+    encode = drawing._Encoder.write
+
+    def encode_with_a_signal(encoder, picture, *rest):
+        if number_in(picture) == interrupted_frame:
+            pthread_kill(threading.main_thread().ident, SIGTERM)
+            time.sleep(0.05)
+        encode(encoder, picture, *rest)
+
+    previous = set_handler(SIGTERM, default_int_handler)
+    request.addfinalizer(lambda: set_handler(SIGTERM, previous))
+    monkeypatch.setattr(drawing._Encoder, "write", encode_with_a_signal)
+    results = [live_result(number) for number in range(10)]
+    drawings = Drawings(tmp_path, {results[0].source: "out.mp4"}, None, 1)
+    with pytest.raises(KeyboardInterrupt):
+        list(drawings.draw(results))
+    # A frame is encoded when the next one comes, which is then drawn too.
+    assert numbers_in(tmp_path / "out.mp4") == list(range(interrupted_frame + 2))
 
 
 @pytest.mark.parametrize("signal", [SIGHUP, SIGTERM, SIGKILL])

@@ -55,15 +55,18 @@ class Drawings:
         """
         threads = min(cores(), _MAX_THREADS)
         pool = LastingPool(threads, "pipeline-draw")
+        # Signals interrupt only the main thread, so on this one they cannot cost a stream the frame being encoded.
+        stream_thread = LastingPool(1, "pipeline-draw-streams")
         try:
             for are_frames, run in groupby(results, is_of_video):
                 if are_frames:
-                    yield from self._draw_frames(run)
+                    yield from self._draw_frames(run, stream_thread)
                 else:
                     futures = (pool.submit(self._draw_picture, result) for result in run)
                     yield from look_ahead(futures, depth=4 * threads)
         finally:
             pool.shutdown(cancel_futures=True)
+            stream_thread.shutdown()
             with ExitStack() as endings:  # a stream has no other end than this, while half a file is of no use
                 for source, video in self._videos.items():
                     endings.callback(video.close if is_live(source) else video.discard)
@@ -91,7 +94,7 @@ class Drawings:
         _, encoded = cv2.imencode(suffix, annotate(image, found, copy=False))
         return encoded
 
-    def _draw_frames(self, frames: Iterable[Result]) -> Iterator[Result]:
+    def _draw_frames(self, frames: Iterable[Result], stream_thread: LastingPool) -> Iterator[Result]:
         """Files come one after the other, while the frames of streams come mixed."""
         from pipeline.outputs.drawing.video import VideoDrawer
 
@@ -104,7 +107,10 @@ class Drawings:
             source = str(found.source)
             if source not in self._videos:
                 self._videos[source] = VideoDrawer(self._folder / self._names[source], self._stride)
-            self._videos[source].add(found)
+            if is_live(source):
+                stream_thread.submit(self._videos[source].add, found).result()
+            else:
+                self._videos[source].add(found)
             yield found
         self._finish_video_files()
 
