@@ -28,6 +28,7 @@ from pipeline.tiling.grid import Tiling, check_options
 log = logging.getLogger("pipeline")
 
 _SUFFIXES = {"jsonl": ".jsonl", "csv": ".csv", "coco": ".json", "coco-dataset": ".json", "mot": ".txt"}
+_DATASETS = ("yolo", "coco-dataset")
 _INPUT_SUFFIXES = (*sources.IMAGE_SUFFIXES, *video.SUFFIXES, *CHECKPOINT_SUFFIXES, *ENGINE_SUFFIXES, ".onnx")
 
 
@@ -60,6 +61,7 @@ class JobPlan:
         self.names = InputNames(options.sources, [] if self.stores else self.paths)
         self._check_inputs()
         self._check_tracking()
+        self._check_jobs()
         self.model = model_for("detect", options.model, options.device, inputs=options.sources or self._source_names)
         self.named: list[str | Path] = [self.model, sidecar_path(self.model), *options.sources]
         if options.files_from and options.files_from != STDIN:
@@ -87,6 +89,21 @@ class JobPlan:
     @property
     def frames_stay_on_ray(self) -> bool:
         return self.options.uses_ray and self.has_video
+
+    @property
+    def need_for_one_process(self) -> str | None:
+        """Why the sources cannot be shared out among processes, or None if they are cameras that can."""
+        options = self.options
+        if self.file_list or len(self.paths) < len(self.listing.inputs) or not all(map(video.is_live, self.paths)):
+            return "not every source is known to be a camera"
+        saves_frames = options.format_name in _DATASETS and not self.labels_only
+        if options.draw or options.crops or saves_frames:
+            return "drawings, crops and datasets need all frames in one process"
+        if options.uses_ray:
+            return "on Ray, each device has one process"
+        if os.name != "posix":
+            return "on Windows, a job has one process"
+        return None
 
     def check_anything_to_read(self) -> None:
         """Refuse a job none of whose sources exists."""
@@ -166,6 +183,11 @@ class JobPlan:
             cause = "a MOTChallenge file holds one video or one folder of frames, and the sources hold more"
             raise PipelineError(f"{cause}. Run a job for each, or use {option('format', 'csv')}.")
 
+    def _check_jobs(self) -> None:
+        need = self.need_for_one_process if (self.options.jobs or 1) > 1 else None
+        if need:
+            raise PipelineError(f"{option('jobs')} shares cameras out among processes, but {need}. Leave it out.")
+
     def _check_places_differ(self) -> None:
         options = self.options
         for first, second in (
@@ -184,7 +206,7 @@ class JobPlan:
         options = self.options
         draw = option("draw")
         resume = option("resume", True)
-        is_dataset = options.format_name in ("yolo", "coco-dataset")
+        is_dataset = options.format_name in _DATASETS
         if self.stores and not options.uses_ray:
             scheme = self.stores[0].partition("://")[0]
             fix = f"Add {option('device', 'all')} or {option('ray', 'ADDRESS')}"

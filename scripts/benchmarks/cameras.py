@@ -50,7 +50,7 @@ class Visit:
 
 
 class Usage(NamedTuple):
-    """At one moment. The GPU's figures are of all of GPU 0, since a container may hide its processes."""
+    """At one moment. Where a container hides the GPU's processes, `gpu_mib` is that of all of GPU 0."""
 
     host_mib: int
     gpu_mib: int = 0
@@ -58,25 +58,36 @@ class Usage(NamedTuple):
 
 
 class Meter:
-    """Measures one process, and the GPU if there is one."""
+    """Measures a process with its children, and the GPU if there is one."""
 
     def __init__(self, process: psutil.Process) -> None:
-        self._process = process
+        self.processes = [process, *process.children()]
         self._gpu = None
         with suppress(pynvml.NVMLError):
             pynvml.nvmlInit()
             self._gpu = pynvml.nvmlDeviceGetHandleByIndex(0)
 
     def read(self) -> Usage:
-        usage = Usage(self._process.memory_info().rss >> 20)
+        usage = Usage(sum(process.memory_info().rss for process in self.processes) >> 20)
         if self._gpu is not None:
             with suppress(pynvml.NVMLError):
-                usage = usage._replace(gpu_mib=pynvml.nvmlDeviceGetMemoryInfo(self._gpu).used >> 20)
+                usage = usage._replace(gpu_mib=self._gpu_bytes() >> 20)
                 usage = usage._replace(nvdec_percent=pynvml.nvmlDeviceGetDecoderUtilization(self._gpu)[0])
         return usage
 
+    def _gpu_bytes(self) -> int:
+        pids = {process.pid for process in self.processes}
+        users = pynvml.nvmlDeviceGetComputeRunningProcesses(self._gpu)
+        own = sum(user.usedGpuMemory or 0 for user in users if user.pid in pids)
+        return own or pynvml.nvmlDeviceGetMemoryInfo(self._gpu).used
+
+    def cores(self) -> float:
+        """How many were kept busy since the last call."""
+        return sum(process.cpu_percent() for process in self.processes) / 100
+
     def has_loaded_nvdec(self) -> bool:
-        return "PyNvVideoCodec" in Path(f"/proc/{self._process.pid}/maps").read_text()
+        readers = self.processes[1:] or self.processes
+        return all("PyNvVideoCodec" in Path(f"/proc/{process.pid}/maps").read_text() for process in readers)
 
 
 class Camera:
@@ -170,7 +181,9 @@ def encode(clip: Path, fps: int) -> list[rtsp.Picture]:
         return rtsp.pictures_in(path)
 
 
-async def watch(model: Path, cameras: list[Camera], seconds: float, warm_up: float = 0) -> dict[str, Any]:
+async def watch(
+    model: Path, cameras: list[Camera], seconds: float, warm_up: float = 0, jobs: int | None = None
+) -> dict[str, Any]:
     """Run `detect` on the cameras for so long, and then until all are back.
 
     The time counts from `warm_up` seconds after each camera has had a record.
@@ -178,6 +191,8 @@ async def watch(model: Path, cameras: list[Camera], seconds: float, warm_up: flo
     servers = [await asyncio.start_server(camera.serve, LOOPBACK, 0) for camera in cameras]
     urls = [f"rtsp://{LOOPBACK}:{server.sockets[0].getsockname()[1]}/" for server in servers]
     command = [sys.executable, "-m", "pipeline", "detect", *urls, "--model", str(model), "--track"]
+    if jobs:
+        command += ["--jobs", str(jobs)]
     read_end, write_end = os.pipe()
     with suppress(OSError):
         fcntl.fcntl(write_end, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
@@ -187,9 +202,7 @@ async def watch(model: Path, cameras: list[Camera], seconds: float, warm_up: flo
     pipe, _ = await asyncio.get_running_loop().connect_read_pipe(
         lambda: asyncio.StreamReaderProtocol(records), os.fdopen(read_end, "rb")
     )
-    detect = psutil.Process(process.pid)
     server_process = psutil.Process()
-    meter = Meter(detect)
     fallbacks: list[str] = []
 
     async def read_records() -> None:
@@ -217,7 +230,8 @@ async def watch(model: Path, cameras: list[Camera], seconds: float, warm_up: flo
         while not all(camera.has_records for camera in cameras):
             await pause()
         await pause(warm_up)
-        detect.cpu_percent()
+        meter = Meter(psutil.Process(process.pid))
+        meter.cores()
         server_process.cpu_percent()
         for camera in cameras:
             camera.worst_lateness = 0.0
@@ -228,7 +242,8 @@ async def watch(model: Path, cameras: list[Camera], seconds: float, warm_up: flo
             usages.append(await asyncio.to_thread(meter.read))
             await pause()
         load = {
-            "cores": round(detect.cpu_percent() / 100, 2),
+            "processes": len(meter.processes),
+            "cores": round(meter.cores(), 2),
             "server_cores": round(server_process.cpu_percent() / 100, 2),
             "server_most_late_ms": round(1000 * max(camera.worst_lateness for camera in cameras), 1),
         }
@@ -295,11 +310,12 @@ def main() -> None:
     add("--seconds", type=float, default=60)
     add("--warm-up", type=float, default=5, metavar="SECONDS", help="left out, once every camera has had a record")
     add("--cut-every", type=float, metavar="SECONDS", help="the mean time between a camera's outages")
+    add("--jobs", type=int, help="for detect")
     args = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `detect` is ended too
     pictures = encode(args.clip, args.fps)
     cameras = [Camera(pictures, args.fps, args.cut_every, seed) for seed in range(args.cameras)]
-    print(json.dumps(asyncio.run(watch(args.model, cameras, args.seconds, args.warm_up))))
+    print(json.dumps(asyncio.run(watch(args.model, cameras, args.seconds, args.warm_up, args.jobs))))
 
 
 if __name__ == "__main__":
