@@ -24,11 +24,13 @@ def cores() -> int:
     return os.cpu_count() or 1
 
 
-def look_ahead(futures: Iterable[Future[Value]], depth: int) -> Generator[Value, None, None]:
+def look_ahead(futures: Iterable[Future[Value]], depth: int, keep_full: bool = False) -> Generator[Value, None, None]:
     """Yield the futures' results in order, while up to `depth` later ones are under way.
 
     `futures` should be lazy, so that taking a future is what starts its work. If it raises, the futures already taken
     yield their results first. Closing this generator cancels those that have not started.
+
+    A result is yielded as soon as it is there, or with `keep_full` only once another future has taken its place.
     """
     pending: deque[Future[Value]] = deque()
     upcoming = iter(futures)
@@ -42,7 +44,7 @@ def look_ahead(futures: Iterable[Future[Value]], depth: int) -> Generator[Value,
                 while pending:
                     yield pending.popleft().result()
                 raise
-            while pending and (len(pending) > depth or pending[0].done()):
+            while pending and (len(pending) > depth or (not keep_full and pending[0].done())):
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

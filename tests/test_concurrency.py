@@ -49,3 +49,16 @@ def test_a_pool_makes_do_with_what_memory_allows():
     with pool.lend(), pool.lend():
         assert made == [0, 1]
     assert sorted(pool.fill()) == [0, 1]
+
+
+def test_a_look_ahead_that_is_kept_full_starts_later_work_before_it_yields():
+    started = []
+
+    def finished(number):
+        started.append(number)
+        future = Future()
+        future.set_result(number)
+        return future
+
+    seen = [(number, len(started)) for number in look_ahead(map(finished, range(5)), 2, keep_full=True)]
+    assert seen == [(0, 3), (1, 4), (2, 5), (3, 5), (4, 5)]

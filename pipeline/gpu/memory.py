@@ -114,13 +114,18 @@ class BufferPool:
         # first, and then let the lease give it back.
         self._buffers: list[Buffer] = []
 
+    @staticmethod
+    def lent_size(size: int) -> int:
+        """The bytes that are taken when `size` are asked for: the next power of two."""
+        return 1 << (size - 1).bit_length()
+
     def borrow(self, size: int) -> Lease:
         """At least `size` bytes."""
-        power_of_two = 1 << (size - 1).bit_length()
-        free = self._free_by_size[power_of_two]
+        lent_size = self.lent_size(size)
+        free = self._free_by_size[lent_size]
         try:
             return Lease(free.get_nowait(), free)
         except queue.Empty:
-            buffer = Buffer(self._gpu, power_of_two)
+            buffer = Buffer(self._gpu, lent_size)
             self._buffers.append(buffer)
             return Lease(buffer, free)

@@ -26,6 +26,11 @@ CODECS = {
 }
 SAMPLE_BYTES = {"yuv420p": 1, "yuvj420p": 1, "yuv420p10le": 2}
 _START_CODES = (b"\0\0\x01", b"\0\0\0\x01")
+# The units with which decoding can begin anew: each kind of parameter set, and an IDR picture.
+_FRESH_START_UNITS = {
+    "H264": (rb"[\x27\x47\x67]", rb"[\x28\x48\x68]", rb"[\x25\x45\x65]"),
+    "HEVC": (rb"\x40\x01", rb"\x42\x01", rb"\x44\x01", rb"[\x26\x28]\x01"),
+}
 
 
 class UnsupportedError(Exception):
@@ -135,6 +140,13 @@ class Bitstream:
                         self._check_same_format(packet, first_keyframe)
                     header = found[0]
             yield packet
+
+    def starts_afresh(self, packet: av.Packet) -> bool:
+        """Whether another decoder can take over at this packet. After other keyframes, frames may refer back."""
+        if not packet.is_keyframe or self.codec not in _FRESH_START_UNITS:
+            return False
+        head = memoryview(packet)[:4096]
+        return all(re.search(rb"\0\0\x01" + unit, head) for unit in _FRESH_START_UNITS[self.codec])
 
     def _check_same_format(self, keyframe: av.Packet, first_keyframe: av.Packet) -> None:
         """NVIDIA's decoder would silently scale a new size to the old one."""

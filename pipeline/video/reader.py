@@ -1,8 +1,9 @@
 """The frames of one video file, from NVDEC where it can give them and from the CPU otherwise."""
 
 import logging
-from collections.abc import Generator
-from threading import Event
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from threading import Event, Thread, current_thread
 from typing import TYPE_CHECKING
 
 from av import FFmpegError
@@ -40,6 +41,7 @@ class VideoReader:
         self._keep_frames = keep_frames
         self._warnings = FallbackWarnings()
         self._gpu = gpu
+        self._reading: set[Thread] = set()  # one for each file that is open on NVDEC
         self._pool: BufferPool | None = None
         if gpu is not None and not keep_frames:
             from pipeline.gpu import memory
@@ -50,11 +52,12 @@ class VideoReader:
         """The wanted frames in order, a few at a time. Raises ImageError after them if anything was wrong."""
         next_number = 0
         if self._gpu is not None and self._pool is not None:
-            from pipeline.video import nvdec
+            from pipeline.video import nvdec_files
 
-            with Video(path, stop) as video:
+            with self._counted_as_open(), Video(path, stop) as video:
+                open_files = len(self._reading)
                 try:
-                    for chunk in nvdec.read_chunks(video, self._stride, self._gpu, self._pool):
+                    for chunk in nvdec_files.read_chunks(video, self._stride, self._gpu, self._pool, open_files):
                         next_number = chunk[-1].number + 1
                         yield chunk
                     video.raise_fault()
@@ -67,6 +70,14 @@ class VideoReader:
                 return
             self._warnings.warn(path, reason)
         yield from self._read_on_cpu(path, stop, next_number)
+
+    @contextmanager
+    def _counted_as_open(self) -> Iterator[None]:
+        self._reading.add(current_thread())
+        try:
+            yield
+        finally:
+            self._reading.discard(current_thread())
 
     def _read_on_cpu(self, path: str, stop: Event, first_number: int) -> Generator[list[Frame], None, None]:
         with Video(path, stop) as video:

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Generator, Iterator
-from contextlib import closing
 
 import av
 
@@ -11,7 +10,7 @@ from pipeline.errors import InternalError, OutOfMemoryError
 from pipeline.gpu.cuda import Gpu
 from pipeline.gpu.memory import BufferPool
 from pipeline.images.pictures import Frame
-from pipeline.video import nvdec
+from pipeline.video import nvdec_cameras
 from pipeline.video.bitstream import NeverSupportedError, UnsupportedError, copy_of, has_no_delay
 from pipeline.video.container import DecodedFrame, Video
 from pipeline.video.opening import describe
@@ -93,12 +92,7 @@ class CameraDecoders:
         if free_bytes < RESERVED_BYTES:
             raise OutOfMemoryError
         video.reset_decoder()
-        with self._gpu.current(), closing(nvdec.Surfaces(video, self._gpu, packets.for_nvdec())) as surfaces:
-            for surface, position in surfaces:
-                buffer = self._pool.borrow(surfaces.frame_bytes)
-                pixels = surfaces.copy(surface, buffer.pointer, owner=buffer)
-                surfaces.wait_for_copies()
-                yield Frame(name, position.number, position.time, pixels, None, surfaces.pixel_aspect)
+        yield from nvdec_cameras.read_frames(video, name, packets.for_nvdec(), self._gpu, self._pool)
 
 
 def _reason(error: Exception) -> str:

@@ -125,6 +125,11 @@ def split(results):
     return results, error
 
 
+def stamps(results):
+    frames, error = split(results)
+    return [(frame.number, frame.time) for frame in frames], error
+
+
 def awkward(folder):
     """Videos with every kind of timing: name -> (path, the numbers in its pictures, their times)."""
     steady = [float(index / NTSC) for index in range(30)]

@@ -14,7 +14,7 @@ from pipeline.images.pictures import DeviceImage
 from pipeline.video.live import Cameras
 from scripts.benchmarks import rtsp
 from tests.support import SCENES, cli, iou
-from tests.video.clips import animation, awkward, cut, read, resized, split, until_lost, write
+from tests.video.clips import animation, awkward, cut, read, resized, split, stamps, until_lost, write
 from tests.video.servers import Camera
 
 
@@ -133,11 +133,6 @@ def test_the_command_reports_a_truncated_video_after_its_good_frames(demo_model,
     assert [(record["frame"], record["time"]) for record in frames] == [(0, 0), (4, 0.16), (8, 0.32), (12, 0.48)]
     assert last["source"] == path
     assert "cut short" in last["error"]
-
-
-def stamps(results):
-    frames, error = split(results)
-    return [(frame.number, frame.time) for frame in frames], error
 
 
 @pytest.mark.gpu
