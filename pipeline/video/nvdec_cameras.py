@@ -32,7 +32,7 @@ def read_frames(video: Video, name: str, packets: Iterator[av.Packet], gpu: Gpu,
                 decoder.compare(surface, bitstream.first_frame)
             if position is not None:
                 pixels = decoder.copy(surface, layout, pool)
-                decoder.stream.synchronize()
+                decoder.stream.synchronize(spin=False)
                 yield Frame(name, position.number, position.time, pixels, None, pixel_aspect)
 
 

@@ -23,9 +23,9 @@ from pipeline.models.files import EngineFile, read_sidecar
 from pipeline.spec import EXTRAS, PROTOS, SCORES
 from tests.build import simulation
 from tests.build.simulation import candidates
-from tests.export.foreign.graphs import save
-from tests.export.foreign.test_detr import RfDetr
-from tests.support import DEMO, SCENES
+from tests.export.foreign.graphs import V5, V6, V8, Nas, save
+from tests.export.foreign.test_detr import Detr, DFine, RfDetr, RtDetr
+from tests.support import DEMO, OTHER_FAMILIES, SCENES
 
 FAULTS = {
     "corrupted weight": simulation.with_corrupted_weight,
@@ -194,6 +194,25 @@ def test_the_demos_engine_agrees_with_its_graph_and_with_no_other(exported, tune
     assert list(verdict.by_batch) == [1, 32] and verdict.fault is None and verdict.matched > 0.9 * verdict.objects > 0
     assert check_engine(engine, gpu, Baseline.of(simulation.with_wrong_rewrite(model), spec, "fp16")).fault
     assert measure_speed(engine, gpu) > 0
+
+
+def assert_right_as_first_built(engine):
+    verification = read_sidecar(engine).verification
+    assert verification.form == "default"
+    assert verification.matched >= 0.6 * verification.objects > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", OTHER_FAMILIES, ids=lambda recipe: recipe[0])
+def test_the_engine_of_each_kind_of_checkpoint_passes(exported, built, recipe):
+    assert_right_as_first_built(built(exported(*recipe), "--batch", 2))
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("family", [V8, V5, V6, Nas, Detr, RtDetr, DFine], ids=lambda family: family.__name__)
+def test_the_engine_of_each_kind_of_onnx_file_passes(exported, built, tmp_path, family):
+    assert_right_as_first_built(built(exported(save(family(), tmp_path / "theirs.onnx", opset=17)), "--batch", 2))
 
 
 @pytest.mark.gpu
