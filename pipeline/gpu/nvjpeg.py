@@ -45,6 +45,7 @@ class Codec:
     def __init__(self, gpu: Gpu, backend: int) -> None:
         self.gpu = gpu
         self.hardware = backend != CUDA
+        self.name = "hardware" if self.hardware else "CUDA"
         self.handle = c_void_p()
         with gpu.current():
             status = _library().nvjpegCreateEx(backend, None, None, _SMOOTH_CHROMA, byref(self.handle))

@@ -50,7 +50,7 @@ class TensorRTBackend:
     def __init__(self, file: EngineFile, gpu: Gpu, options: BackendOptions) -> None:
         self.gpu = gpu
         with LastingPool(1, "pipeline-nvjpeg") as aside:  # nvJPEG takes longer to start than an engine to load
-            starting_codec = aside.submit(open_codec, gpu, options.decoder)
+            starting_codec = aside.submit(open_codec, gpu, options.decoder, file.sidecar)
             engine = Engine(file, gpu)
             self.spec = describe_engine(engine)
             self.thresholds = apply_options(self.spec, file.path, options)
