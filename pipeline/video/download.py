@@ -1,16 +1,14 @@
 """Video from a web server that gives no length. Only its pace tells a recording from a live stream."""
 
 import time
-from collections import deque
 from collections.abc import Iterator
-from threading import Condition, Thread
 from typing import NamedTuple
 
 import av
 
 from pipeline.video.container import Video
+from pipeline.video.packet_queue import PacketQueue
 
-MAX_BUFFER_BYTES = 64 << 20
 MAX_LAG = 10.0  # seconds that the detector may fall behind what may be live, before frames are dropped
 BURST_SECONDS = 0.5  # a live server starts by sending its latest frames at once
 PACE_SECONDS = 2.0  # the least time over which the pace is measured
@@ -31,23 +29,14 @@ class Download:
 
     def __init__(self, video: Video) -> None:
         self._video = video
-        self._changed = Condition()
-        self._buffer: deque[tuple[av.Packet, float]] = deque()  # each with the time of its arrival
-        self._buffer_bytes = 0
-        self._was_full = False
-        self._ended = False
-        self._closed = False
-        self._error: BaseException | None = None
         self._after_burst: _Progress | None = None
         self._latest: _Progress | None = None
-        self._lag = 0.0  # how long the packet that was taken last had waited
-        self._thread = Thread(target=self._read, name="pipeline-video", daemon=True)
-        self._thread.start()
+        self.packets = PacketQueue(self._timed_packets())
 
     @property
     def has_live_pace(self) -> bool:
         """Whether the video has been arriving about as fast as it plays."""
-        if self._was_full or self._after_burst is None or self._latest is None:
+        if self.packets.was_full or self._after_burst is None or self._latest is None:
             return False
         waited = self._latest.arrival - self._after_burst.arrival
         played = self._latest.video_seconds - self._after_burst.video_seconds
@@ -59,48 +48,16 @@ class Download:
     @property
     def is_falling_behind(self) -> bool:
         """Whether it seems live and the detector cannot keep up, so that keeping every frame would never end."""
-        return self._lag > MAX_LAG and not self._ended and self.has_live_pace
-
-    def packets(self) -> Iterator[av.Packet]:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._buffer or self._ended)
-                if not self._buffer:
-                    break
-                packet, arrival = self._buffer.popleft()
-                self._buffer_bytes -= packet.size
-                self._changed.notify_all()
-            self._lag = time.monotonic() - arrival
-            yield packet
-        if self._error is not None:
-            raise self._error
+        return self.packets.waited > MAX_LAG and not self.packets.has_ended and self.has_live_pace
 
     def close(self) -> None:
         """Stop reading. Call it before the video is closed."""
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
-        self._thread.join()
+        self.packets.close()
 
-    def _read(self) -> None:
+    def _timed_packets(self) -> Iterator[av.Packet]:
         start = time.monotonic()
-        try:
-            for packet in self._video.packets():
-                self._latest = _Progress(time.monotonic(), self._video.timeline.stored_seconds)
-                if self._after_burst is None and self._latest.arrival - start >= BURST_SECONDS:
-                    self._after_burst = self._latest
-                with self._changed:
-                    self._buffer.append((packet, self._latest.arrival))
-                    self._buffer_bytes += packet.size
-                    self._changed.notify_all()
-                    while self._buffer_bytes > MAX_BUFFER_BYTES and not self._closed:
-                        self._was_full = True
-                        self._changed.wait()
-                    if self._closed:
-                        return
-        except BaseException as error:
-            self._error = error
-        finally:
-            with self._changed:
-                self._ended = True
-                self._changed.notify_all()
+        for packet in self._video.packets():
+            self._latest = _Progress(time.monotonic(), self._video.timeline.stored_seconds)
+            if self._after_burst is None and self._latest.arrival - start >= BURST_SECONDS:
+                self._after_burst = self._latest
+            yield packet

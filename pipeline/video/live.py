@@ -9,12 +9,13 @@ from itertools import chain
 from threading import Condition, Event, Thread
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from av import FFmpegError
+from av import FFmpegError, Packet
 
 from pipeline.concurrency import LastingPool, cores
 from pipeline.errors import ImageError
 from pipeline.images.pictures import Frame
 from pipeline.results import Detections, Failure, Result
+from pipeline.video.catching_up import recent_packets
 from pipeline.video.colour import BgrConverter
 from pipeline.video.container import DAMAGED, TRUNCATED, DecodedFrame, Video
 from pipeline.video.download import Download
@@ -79,7 +80,8 @@ class _Camera:
         self._is_recording = False  # it can wait, so none of it is dropped, and it ends
         self._patience = 0.0  # seconds for which a live frame waits to be taken, before the next replaces it
         self._first_packet: bytes | None = None  # of the latest connection to a web server that gives no length
-        self._frame_count = 0
+        self._frame_count = 0  # of those that were decoded
+        self._skipped_count = 0  # and of those that the decoder was too slow for
         self._last_time = 0.0  # the latest frame's time in the video
         self._last_arrival = 0.0  # and on the monotonic clock
         self._unreported_loss: str | None = None  # why the latest connection that gave frames ended
@@ -144,18 +146,30 @@ class _Camera:
             if video.is_unsized_download and not video.has_known_end:
                 with closing(Download(video)) as download:
                     self._play(self._frames_of_download(video, download))
-            elif video.is_camera and self._decoders is not None:
-                with closing(self._decoders.frames(video, self.name)) as frames:
-                    self._play(frames)
+            elif video.is_playlist and video.is_camera:  # its bursts would pass for a backlog
+                self._play_camera(video, video.packets())
+            elif video.is_camera:
+                with closing(recent_packets(video.packets(), video.timeline, self._note_skipped)) as packets:
+                    self._play_camera(video, packets)
             else:
                 # A camera stays one, also if a placeholder of known length stands in for it during an outage.
                 self._is_recording = video.has_known_end and not self._frame_count
                 self._play(video.frames())
             return video.fault
 
+    def _play_camera(self, video: Video, packets: Iterator[Packet]) -> None:
+        if self._decoders is None:
+            self._play(video.frames(packets))
+            return
+        with closing(self._decoders.frames(video, packets, self.name)) as frames:
+            self._play(frames)
+
+    def _note_skipped(self, count: int) -> None:
+        self._skipped_count += count
+
     def _frames_of_download(self, video: Video, download: Download) -> Iterator[DecodedFrame]:
         """The frames of what counts as a recording until its pace shows it to be live."""
-        packets = download.packets()
+        packets = iter(download.packets)
         first = next(packets, None)
         if first is None:
             return
@@ -166,10 +180,12 @@ class _Camera:
         self._first_packet = bytes(first)
 
         for decoded in video.frames(chain([first], packets)):
-            if self._is_recording and download.is_falling_behind:
-                log.warning("warning: %s seems live and the detector cannot keep up; dropping frames", self.name)
-                self._is_recording = False
             yield decoded
+            if download.is_falling_behind:
+                if self._is_recording:
+                    log.warning("warning: %s seems live and the detector cannot keep up; dropping frames", self.name)
+                self._is_recording = False
+                self._note_skipped(download.packets.skip_to_newest_keyframe())
         if download.has_live_pace:
             self._wait_until_taken()
             self._is_recording = False
@@ -184,7 +200,7 @@ class _Camera:
                 self._report_loss()
                 # The stream's own clock starts anew, so ours measures the outage.
                 start_time = self._last_time + time.monotonic() - self._last_arrival if self._frame_count else 0.0
-            number = self._frame_count
+            number = self._frame_count + self._skipped_count
             self._frame_count += 1
             self._last_time = round(start_time + (frame.time if isinstance(frame, Frame) else frame.position.time), 6)
             self._last_arrival = time.monotonic()

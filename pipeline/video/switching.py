@@ -25,8 +25,8 @@ RESERVED_BYTES = 512 << 20  # no decoder is made with less GPU memory free, sinc
 class _Packets:
     """A connection's packets, in stretches that each begin with a keyframe and go to one decoder."""
 
-    def __init__(self, video: Video) -> None:
-        self._packets = video.packets()
+    def __init__(self, packets: Iterator[av.Packet]) -> None:
+        self._packets = packets
         self._keyframe: av.Packet | None = None  # with which the next stretch begins, if it has been read already
 
     def next_keyframe(self) -> av.Packet | None:
@@ -66,9 +66,11 @@ class CameraDecoders:
         self._pool = BufferPool(gpu)
         self._warnings = FallbackWarnings()
 
-    def frames(self, video: Video, name: str) -> Generator[Frame | DecodedFrame, None, None]:
+    def frames(
+        self, video: Video, all_packets: Iterator[av.Packet], name: str
+    ) -> Generator[Frame | DecodedFrame, None, None]:
         """One connection's frames: a `Frame` from NVDEC, or a `DecodedFrame` from the CPU."""
-        packets = _Packets(video)
+        packets = _Packets(all_packets)
         stay = SHORTEST_STAY
         while (keyframe := packets.next_keyframe()) is not None:
             until = 0.0

@@ -279,7 +279,7 @@ def test_a_recording_without_a_length_is_read_once_and_whole(tmp_path, name, con
 
 
 def test_a_recording_larger_than_the_buffer_loses_no_frame(tmp_path, monkeypatch):
-    monkeypatch.setattr(download, "MAX_BUFFER_BYTES", 1000)
+    monkeypatch.setattr("pipeline.video.packet_queue.MAX_BYTES", 1000)
     monkeypatch.setattr(download, "MAX_LAG", 0)
     with closing(WebServer(frame_by_frame(tmp_path / "a.ts"))) as server:
         assert read_slowly(server.url, 0.02) == (list(range(200)), None)

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import time
 from contextlib import ExitStack, closing
 from itertools import groupby, pairwise
@@ -42,6 +43,7 @@ def every_frame(monkeypatch):
         offer(camera, frame)
 
     monkeypatch.setattr(live._Camera, "_offer", offer_patiently)
+    monkeypatch.setattr("pipeline.video.catching_up.MAX_LAG", math.inf)
 
 
 @pytest.fixture
