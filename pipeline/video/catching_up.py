@@ -53,5 +53,6 @@ def recent_packets(
                 if meter.lag(queued) < _CAUGHT_UP:
                     queue.stop()
                 yield queued
-                if len(queue) * timeline.interval > MAX_LAG and (count := queue.skip_to_newest_keyframe()):
+                backlog = max(len(queue) * timeline.interval, queue.waited)  # the interval may be a guess
+                if backlog > MAX_LAG and (count := queue.skip_to_newest_keyframe()):
                     on_skip(count)
