@@ -1,4 +1,4 @@
-"""Reading a caller's iterator on a thread of its own, so that results need not wait while it blocks."""
+"""Reading an iterator on a thread of its own, so that other work need not wait while it blocks."""
 
 import threading
 from collections import deque
@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager
 from typing import Generic, TypeVar
 
 Item = TypeVar("Item")
-_JOIN_SECONDS = 0.5  # for an iterator that is just making an item; one that waits for its source is left behind
 
 
 class Prefetcher(Generic[Item]):
@@ -17,6 +16,10 @@ class Prefetcher(Generic[Item]):
     `size_of`. `changed` is notified when the first item is ready, when `limit` are, on each release, and when the
     iterator has ended. `setting` is entered on the reading thread.
     """
+
+    thread_name = "stream-inputs"  # not named as our own threads are, since it runs the caller's code
+    # For an iterator that is just making an item; one that waits for its source is left behind.
+    join_seconds: float | None = 0.5
 
     def __init__(
         self,
@@ -28,6 +31,7 @@ class Prefetcher(Generic[Item]):
     ) -> None:
         self.ready: deque[Item] = deque()
         self.ended = False
+        self.was_full = False  # reading has had to pause
         self.error: BaseException | None = None  # what the iterator raised
         lock = threading.RLock()
         self.changed = threading.Condition(lock)
@@ -37,8 +41,7 @@ class Prefetcher(Generic[Item]):
         self._size_of = size_of
         self._held_bytes = 0
         self._stopping = False
-        # Not named as our own threads are, since it runs the caller's code.
-        self._thread = threading.Thread(target=self._read, args=(items, setting), name="stream-inputs", daemon=True)
+        self._thread = threading.Thread(target=self._read, args=(items, setting), name=self.thread_name, daemon=True)
         self._thread.start()
 
     def take_while(self, fits: Callable[[Item], bool], most: int) -> list[Item]:
@@ -58,13 +61,17 @@ class Prefetcher(Generic[Item]):
                 self._room_made.notify()
             self.changed.notify_all()
 
-    def close(self) -> None:
-        """Take no more from the iterator."""
+    def stop(self) -> None:
+        """Take no more from the iterator. An item that it is just making still becomes ready."""
         with self.changed:
             self._stopping = True
             self._room_made.notify()
+
+    def close(self) -> None:
+        """Stop, and wait for the reading thread."""
+        self.stop()
         if threading.current_thread() is not self._thread:
-            self._thread.join(_JOIN_SECONDS)
+            self._thread.join(self.join_seconds)
 
     def _read(self, items: Iterator[Item], setting: AbstractContextManager[None]) -> None:
         try:
@@ -76,6 +83,7 @@ class Prefetcher(Generic[Item]):
                         if len(self.ready) in (1, self._limit):
                             self.changed.notify_all()
                         while self._is_full() and not self._stopping:
+                            self.was_full = True
                             self._room_made.wait()
                         if self._stopping:
                             return

@@ -53,6 +53,6 @@ def recent_packets(
                 if meter.lag(queued) < _CAUGHT_UP:
                     queue.stop()
                 yield queued
-                backlog = max(len(queue) * timeline.interval, queue.waited)  # the interval may be a guess
+                backlog = max(len(queue.ready) * timeline.interval, queue.waited)  # the interval may be a guess
                 if backlog > MAX_LAG and (count := queue.skip_to_newest_keyframe()):
                     on_skip(count)

@@ -48,7 +48,7 @@ class Download:
     @property
     def is_falling_behind(self) -> bool:
         """Whether it seems live and the detector cannot keep up, so that keeping every frame would never end."""
-        return self.packets.waited > MAX_LAG and not self.packets.has_ended and self.has_live_pace
+        return self.packets.waited > MAX_LAG and not self.packets.ended and self.has_live_pace
 
     def close(self) -> None:
         """Stop reading. Call it before the video is closed."""

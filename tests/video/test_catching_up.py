@@ -67,20 +67,28 @@ def clock(monkeypatch):
     return clock
 
 
-def test_a_camera_whose_clock_is_slow_loses_nothing(clock):
+def taken_promptly(camera):
+    """The timestamps that reach a decoder which is done with each packet before the camera sends the next."""
     asked_for = threading.Semaphore(1)
 
+    def one_at_a_time():
+        while asked_for.acquire() and (sent := next(camera, None)):
+            yield sent
+
+    taken = []
+    for found in recent_packets(one_at_a_time(), TIMELINE, pytest.fail):
+        taken.append(found.pts)
+        asked_for.release()
+    return taken
+
+
+def test_a_camera_whose_clock_is_slow_loses_nothing(clock):
     def camera():
         for pts in range(300):
-            asked_for.acquire()
             clock.now += 0.05
             yield packet(pts)
 
-    taken = []
-    for found in recent_packets(camera(), TIMELINE, pytest.fail):
-        taken.append(found.pts)
-        asked_for.release()
-    assert taken == list(range(300))
+    assert taken_promptly(camera()) == list(range(300))
 
 
 def test_a_backlog_without_a_keyframe_is_kept(clock):
@@ -92,20 +100,14 @@ def test_a_backlog_without_a_keyframe_is_kept(clock):
 
 
 def test_a_thread_reads_ahead_only_while_the_stream_is_late(clock):
-    asked_for = threading.Semaphore(1)
     read_ahead = []
 
     def camera():
         for pts in range(400):
-            asked_for.acquire()
             clock.now = max(pts / 100, 3 if pts >= 100 else 0)  # the network stalls for two seconds
             if threading.current_thread() is not threading.main_thread():
                 read_ahead.append(pts)
             yield packet(pts)
 
-    taken = []
-    for found in recent_packets(camera(), TIMELINE, pytest.fail):
-        taken.append(found.pts)
-        asked_for.release()
-    assert taken == list(range(400))
+    assert taken_promptly(camera()) == list(range(400))
     assert read_ahead[0] == 101 and 270 < read_ahead[-1] < 280
