@@ -259,11 +259,11 @@ class _Job:
             results = cluster.stream(
                 inputs, self._model.path, options.detector_options(), devices, options.ray, **keywords
             )
-        elif (processes := min(options.jobs, len(set(self._plan.paths)))) > 1:
+        elif options.jobs > 1 and (camera_count := len(set(self._plan.paths))) > 1:
             from pipeline.job import cameras
 
             self._detector.close()  # it has checked the options, and each process opens its own
-            results = cameras.watch(self._plan.paths, processes, self._model, options)
+            results = cameras.watch(self._plan.paths, min(options.jobs, camera_count), self._model, options)
         else:
             if len(inputs) > _BATCHES_WORTH_A_WARM_UP * self._detector.batch or self.summary.has_video:
                 self._detector.warm_up()

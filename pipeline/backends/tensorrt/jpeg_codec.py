@@ -49,7 +49,7 @@ def open_codec(gpu: Gpu, decoder: str, sidecar: Sidecar | None = None) -> nvjpeg
 
 
 def _outruns_the_cpu(sidecar: Sidecar | None) -> bool:
-    """Whether an engine gains from decoding with CUDA kernels. No timing decides this, so that results repeat."""
+    """Whether an engine gains from decoding with CUDA kernels. Nothing is timed here, so that results repeat."""
     if sidecar is None or sidecar.verification is None:
         return False
     return _ENGINES_SHARE * sidecar.verification.images_per_second > _IMAGES_PER_CORE * cores()
