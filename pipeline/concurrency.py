@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 from pipeline.errors import OutOfMemoryError
@@ -22,6 +23,20 @@ def cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def finished(value: Value) -> Future[Value]:
+    """A future that has its result already."""
+    future: Future[Value] = Future()
+    future.set_result(value)
+    return future
+
+
+def in_groups(items: Iterable[Value], size: int) -> Iterator[list[Value]]:
+    """Lists of `size` items, and one of the rest."""
+    remaining = iter(items)
+    while group := list(islice(remaining, size)):
+        yield group
 
 
 def look_ahead(futures: Iterable[Future[Value]], depth: int, keep_full: bool = False) -> Generator[Value, None, None]:

@@ -28,6 +28,7 @@ from pipeline.video import holds_url, is_live, is_video, public_name
 from pipeline.viewing.provenance import Keep, Provenance, provenance_of, result_of
 
 if TYPE_CHECKING:
+    from pipeline.outputs.drawing.files import GpuDrawer
     from pipeline.video.feed import Feed
     from pipeline.video.rounds import RoundTracker
 
@@ -210,6 +211,10 @@ class Detector:
             all_sizes: also those for batches that are not full, which is what a server gets.
         """
         self._open().warm_up(all_sizes)
+
+    def gpu_drawer(self, threads: int) -> "GpuDrawer | None":
+        """For a job's drawings: what draws this detector's results on their JPEG files, if its GPU can."""
+        return self._open().gpu_drawer(threads)
 
     def stats(self) -> QueueStats:
         """The images that are `waiting`, the queue's `capacity`, and the `batches` and `images` run so far."""

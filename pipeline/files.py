@@ -2,13 +2,16 @@
 
 import hashlib
 import os
+import threading
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from pipeline.errors import PipelineError
+
+_NEW_FILE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)
 
 
 @contextmanager
@@ -33,6 +36,30 @@ def write_atomic(path: Path, data: bytes | memoryview) -> None:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
+
+
+def write_whole(path: str, data: bytes) -> None:
+    """Write one of very many files, which appears whole or not at all. It takes four system calls and no flush."""
+    folder = path[: path.rfind(os.sep) + 1]
+    draft = f"{folder}.{os.getpid()}-{threading.get_ident():x}.part"
+    try:
+        try:
+            descriptor = os.open(draft, _NEW_FILE_FLAGS, 0o666)
+        except FileNotFoundError:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(draft, _NEW_FILE_FLAGS, 0o666)
+        try:
+            while data:
+                data = data[os.write(descriptor, data) :]
+        finally:
+            os.close(descriptor)
+        os.replace(draft, path)  # noqa: PTH105
+    except BaseException as error:
+        with suppress(OSError):
+            Path(draft).unlink()
+        if isinstance(error, OSError):
+            error.filename = path
+        raise
 
 
 def is_regular(path: Path) -> bool:

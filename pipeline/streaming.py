@@ -5,14 +5,14 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from pipeline import batching
 from pipeline.batching import BatchQueue
-from pipeline.concurrency import look_ahead
+from pipeline.concurrency import in_groups, look_ahead
 from pipeline.gpu.neighbours import caller_state
 from pipeline.prefetch import Prefetcher
 from pipeline.results import Result
@@ -61,7 +61,7 @@ class Streamer:
             if are_videos:
                 yield from self._videos(video.name for video in run)
             else:
-                yield from self._in_order(_in_groups(run, self.group), self.depth)
+                yield from self._in_order(in_groups(run, self.group), self.depth)
 
     def from_iterator(self, items: Iterator[Any]) -> Iterator[Result]:
         """The results of items that may be slow to come, each as soon as it is there."""
@@ -93,7 +93,7 @@ class Streamer:
     def _in_rounds(self, feed: "Feed") -> Generator[Result, None, None]:
         """Run the newest frames of all cameras side by side, and take no more until their results are out."""
         for frames in feed.batches(self.batch * self.depth):
-            yield from self._in_order(_in_groups(iter(frames), self.batch), self.depth)
+            yield from self._in_order(in_groups(frames, self.batch), self.depth)
 
     def _arriving_images(self, inputs: Prefetcher) -> Iterator[Result]:
         """The results of the images up to the next video, or to the end."""
@@ -146,8 +146,3 @@ class Streamer:
         with inputs.changed:
             while not inputs.changed.wait_for(condition, _CLOSED_CHECK_SECONDS):
                 self.queue.check_open()
-
-
-def _in_groups(items: Iterator[Any], size: int) -> Iterator[list[Any]]:
-    while group := list(islice(items, size)):
-        yield group

@@ -15,6 +15,7 @@ from pipeline.tiling.grid import check_options
 
 if TYPE_CHECKING:
     from pipeline.gpu.cuda import Gpu
+    from pipeline.outputs.drawing.files import GpuDrawer
 
 # Called with the name of each stage as it ends: "decode", "preprocess" or "inference".
 StageEnded = Callable[[str], None]
@@ -76,6 +77,9 @@ class Backend(Protocol):
 
     def copy_image(self, image: Any) -> Any:
         """An array on the host, or a PIL image, as an item for `run` that later changes to it do not reach."""
+
+    def gpu_drawer(self, threads: int) -> "GpuDrawer | None":
+        """What draws results on their JPEG files, from so many threads at once. None leaves that to the CPU."""
 
     def warm_up(self, all_sizes: bool = False) -> None:
         """Do now what the first calls to `run` side by side would: with full batches, or with those of any size."""

@@ -16,14 +16,14 @@ from pipeline.gpu.cuda import Gpu, out_of_memory
 HARDWARE = 3  # the fixed-function decoder that some GPUs have
 CUDA = 2  # kernels that run on any GPU
 
-_RGB_INTERLEAVED = 5
+RGB_INTERLEAVED = 5
 _SMOOTH_CHROMA = 1 << 5  # upsample as libjpeg does
 _ALLOCATOR_FAILURE = 5
 _GPU_HUFFMAN = 100  # files in one call, beyond which the CUDA back end leaves no work to the CPU
 
 
 @cache
-def _library() -> ctypes.CDLL:
+def library() -> ctypes.CDLL:
     finder = require("cuda.pathfinder", "gpu")
     try:
         return ctypes.CDLL(finder.load_nvidia_dynamic_lib("nvjpeg").abs_path)
@@ -31,11 +31,19 @@ def _library() -> ctypes.CDLL:
         raise PipelineError(f"cannot load nvJPEG. Install it: {install_command('gpu')}") from error
 
 
+def check(status: int) -> None:
+    """Raise the error for a call's status, if it has failed."""
+    if status == _ALLOCATOR_FAILURE:
+        raise out_of_memory()
+    if status:
+        raise InternalError(f"nvJPEG failed (status {status})")
+
+
 def version() -> str:
     """The library's version, such as 13.0.1."""
     numbers = [ctypes.c_int() for _ in range(3)]
     for kind, number in enumerate(numbers):
-        _library().nvjpegGetProperty(kind, byref(number))
+        library().nvjpegGetProperty(kind, byref(number))
     return ".".join(str(number.value) for number in numbers)
 
 
@@ -48,10 +56,10 @@ class Codec:
         self.name = "hardware" if self.hardware else "CUDA"
         self.handle = c_void_p()
         with gpu.current():
-            status = _library().nvjpegCreateEx(backend, None, None, _SMOOTH_CHROMA, byref(self.handle))
+            status = library().nvjpegCreateEx(backend, None, None, _SMOOTH_CHROMA, byref(self.handle))
         self.available = status == 0
         if self.available:
-            gpu.on_release(self, _library().nvjpegDestroy, self.handle)
+            gpu.on_release(self, library().nvjpegDestroy, self.handle)
 
 
 class _DecoderState:
@@ -62,24 +70,21 @@ class _DecoderState:
         self._stream = codec.gpu.stream(urgent=True)
         self._state = c_void_p()
         self._batch = 0
-        status = _library().nvjpegJpegStateCreate(codec.handle, byref(self._state))
-        if status == _ALLOCATOR_FAILURE:
-            raise out_of_memory()
-        if status:
-            raise InternalError(f"nvJPEG failed (status {status})")
+        check(library().nvjpegJpegStateCreate(codec.handle, byref(self._state)))
         # The finalizer holds the codec, which must outlive its states.
-        codec.gpu.on_release(self, lambda state, _: _library().nvjpegJpegStateDestroy(state), self._state, codec)
+        codec.gpu.on_release(self, lambda state, _: library().nvjpegJpegStateDestroy(state), self._state, codec)
 
     def decode(self, files: np.ndarray, sizes: np.ndarray, targets: np.ndarray, spin: bool) -> bool:
-        library = _library()
         handles = (self._codec.handle, self._state)
         with self._codec.gpu.current():
             if len(files) != self._batch:
-                if library.nvjpegDecodeBatchedInitialize(*handles, len(files), 1, _RGB_INTERLEAVED):
+                if library().nvjpegDecodeBatchedInitialize(*handles, len(files), 1, RGB_INTERLEAVED):
                     return False
                 self._batch = len(files)
             stream = c_void_p(int(self._stream.handle))
-            status = library.nvjpegDecodeBatched(*handles, files.tobytes(), sizes.tobytes(), targets.tobytes(), stream)
+            status = library().nvjpegDecodeBatched(
+                *handles, files.tobytes(), sizes.tobytes(), targets.tobytes(), stream
+            )
             self._stream.synchronize(spin)
         return status == 0
 

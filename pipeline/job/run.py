@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("pipeline")
 _BATCHES_WORTH_A_WARM_UP = 8
+_PICTURES_WORTH_THE_GPU = 256  # for drawing; the CPU has finished fewer before nvJPEG's encoder has started
 
 
 def run_job(options: JobOptions, *, stream: BinaryIO | None = None, observer: JobObserver | None = None) -> JobSummary:
@@ -290,12 +291,18 @@ class _Job:
             yield result
 
     def _draw(self, folder: DrawingFolder, results: Iterator[Result]) -> Iterator[Result]:
-        from pipeline.outputs.drawing.files import Drawings
+        from pipeline.outputs.drawing.files import GPU_THREADS, Drawings
 
         self._resources.callback(folder.close)
         folder.open()
-        drawings = Drawings(folder.path, self._drawing_names, self._options.bit_depth, self._options.stride)
-        return folder.follow(self._resources.enter_context(closing(drawings.draw(results))))
+        options = self._options
+        gpu_drawer = None
+        is_large = len(self._progress.remaining) >= _PICTURES_WORTH_THE_GPU
+        if self._detector and is_large and self._model.spec.task == "detect" and not options.tracks:
+            gpu_drawer = self._detector.gpu_drawer(GPU_THREADS)
+        names = self._drawing_names
+        drawings = Drawings(folder.path, names, options.bit_depth, options.stride, folder.note_picture, gpu_drawer)
+        return self._resources.enter_context(closing(drawings.draw(results)))
 
     def _begin_output(self, output: ResultsStream, results: Iterator[Result]) -> Iterator[Result]:
         """Begin the output, but where that drops earlier results, only once there is something to take their place.

@@ -3,7 +3,7 @@
 The manifest also says which input each file was made from, so that the output of day1/a.jpg is not lost to day2/a.jpg.
 """
 
-# ruff: noqa: PTH100, PTH103, PTH105, PTH108, PTH112, PTH113, PTH114, PTH118, PTH120, PTH208, PTH211
+# ruff: noqa: PTH100, PTH103, PTH108, PTH112, PTH113, PTH114, PTH118, PTH120, PTH208, PTH211
 # Paths stay strings: pathlib would take longer than the file system does.
 
 import filecmp
@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pipeline.errors import PipelineError, option
-from pipeline.files import identity
+from pipeline.files import identity, write_whole
 from pipeline.outputs.folders import InputNames, path_from
 from pipeline.ownership import LINK, Entry, ManifestWriter, read_manifest, refusal
 from pipeline.text import printable
@@ -125,7 +125,6 @@ class FileSets(OutputFolder):
     def __init__(self, path: Path, inputs: InputNames, overwrite: bool, entries: Entries | None = None) -> None:
         super().__init__(path, inputs, overwrite, entries)
         self._earlier: dict[str, list[str]] = {}  # by source: files that go once it has a new result
-        self._draft_name = f".{os.getpid()}.part"
 
     def for_other_kind(self) -> "FileSets":
         """The same folder, for files that are replaced independently of these, such as the images beside labels."""
@@ -217,14 +216,7 @@ class FileSets(OutputFolder):
                 raise
             except OSError:  # Windows without the privilege, and FAT, have no links
                 content = Path(content.followed_from(path)).read_bytes()
-        draft = path[: path.rfind(os.sep) + 1] + self._draft_name
-        try:
-            _write_file(draft, content)
-            os.replace(draft, path)
-        except BaseException:
-            with suppress(OSError):
-                os.unlink(draft)
-            raise
+        write_whole(path, content)
 
     def is_unchanged(self, name: str) -> bool:
         """Whether a file is as an earlier job left it."""
@@ -258,12 +250,3 @@ class FileSets(OutputFolder):
             if entry.origins:
                 entries[entry.origins[0]].append(entry)
         return entries
-
-
-def _write_file(path: str, data: bytes) -> None:
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
-    try:
-        while data:
-            data = data[os.write(descriptor, data) :]
-    finally:
-        os.close(descriptor)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.concurrency import Budget, LastingPool, cores, look_ahead
+from pipeline.concurrency import Budget, LastingPool, cores, finished, look_ahead
 from pipeline.errors import ImageError
 from pipeline.images.jpeg import MAX_PIXELS
 from pipeline.outputs.owned import FileSets, Link
@@ -16,7 +16,7 @@ from pipeline.results import Detections, Failure, Result
 Files = Mapping[str, bytes | Link]  # by name within a folder
 
 _MAX_THREADS = 16
-_JPEG_QUALITY = 95
+JPEG_QUALITY = 95
 MAX_JPEG_SIDE = 65_500
 
 
@@ -65,11 +65,11 @@ def save_pictures(
     def start() -> Iterator[Future[_Made]]:
         for result in results:
             if isinstance(result, Failure):
-                yield _done(_Made(result, []))
+                yield finished(_Made(result, []))
             elif any(folder.needs_pixels(result) for folder in folders):
                 yield pool.submit(make, result)
             else:
-                yield _done(_Made(result, [folder.files(result, None) for folder in folders]))
+                yield finished(_Made(result, [folder.files(result, None) for folder in folders]))
 
     try:
         for made in look_ahead(start(), depth=0 if live else 2 * threads):
@@ -87,7 +87,7 @@ def as_jpeg(image: np.ndarray | None) -> bytes:
     assert image is not None
     if max(image.shape) > MAX_JPEG_SIDE:
         raise ImageError(f"JPEG holds at most {MAX_JPEG_SIDE} pixels a side. Cut it up")
-    return cv2.imencode(".jpg", image, [cv2.IMWRITE_JPEG_QUALITY, _JPEG_QUALITY])[1].tobytes()
+    return cv2.imencode(".jpg", image, [cv2.IMWRITE_JPEG_QUALITY, JPEG_QUALITY])[1].tobytes()
 
 
 def image_of(found: Detections, bit_depth: int | None) -> np.ndarray:
@@ -100,9 +100,3 @@ def image_of(found: Detections, bit_depth: int | None) -> np.ndarray:
     if image.shape[:2] != (found.height, found.width):
         raise ImageError("it changed during the job. Run it again")
     return image
-
-
-def _done(made: _Made) -> Future[_Made]:
-    future: Future[_Made] = Future()
-    future.set_result(made)
-    return future

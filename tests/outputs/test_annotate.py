@@ -113,15 +113,15 @@ def test_a_mask_that_is_drawn_in_strips_has_no_seams(monkeypatch):
 def test_no_label_covers_another():
     random = np.random.default_rng(0)
     image = np.zeros((300, 400, 3), np.uint8)
-    labels = Labels(image, 14)
-    drawn = 0
+    labels = Labels(400, 300, 14)
     for left, top in random.integers(-20, 400, (100, 2)).tolist():
-        before = image.copy()
         labels.add_object((left, top, left + 50, top + 50), (40, 40, 200), "cat", 0, random.random(), None)
+    for label in labels.placed:
+        before = image.copy()
+        label.paint(image)
         changed = (image != before).any(axis=2)
-        assert not before[changed].any()
-        drawn += changed.any()
-    assert 30 < drawn < 100
+        assert changed.any() and not before[changed].any()
+    assert 30 < len(labels.placed) < 100
 
 
 def test_two_objects_in_one_place_both_get_a_label():

@@ -93,6 +93,9 @@ class OnnxBackend:
     def copy_image(self, image: Any) -> Any:
         return copy_image(image, self.spec.canvas, self._bit_depth, shrink=self._tiler is None)
 
+    def gpu_drawer(self, threads: int) -> None:
+        return None
+
     def warm_up(self, all_sizes: bool = False) -> None:
         self._session(alone=False)
 

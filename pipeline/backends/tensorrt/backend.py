@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -32,6 +32,9 @@ from pipeline.models.files import EngineFile
 from pipeline.results import BatchResult
 from pipeline.spec import INPUT
 from pipeline.tiling.grid import Tiling
+
+if TYPE_CHECKING:
+    from pipeline.outputs.drawing.files import GpuDrawer
 
 Staged = tuple[int, DeviceImage, Placement]  # an image on the GPU, after its index in the batch
 _NOT_JPEG = (".png", ".webp", ".tif", ".tiff", ".bmp", ".avif", ".heic")
@@ -215,6 +218,11 @@ class TensorRTBackend:
 
     def copy_image(self, image: Any) -> Any:
         return copy_image(image, self.spec.canvas, self._bit_depth, shrink=self._tiler is None)
+
+    def gpu_drawer(self, threads: int) -> "GpuDrawer | None":
+        from pipeline.backends.tensorrt.drawing import open_drawers  # loads OpenCV and Pillow
+
+        return open_drawers(self._codec, threads) if self._codec else None
 
     def warm_up(self, all_sizes: bool = False) -> None:
         most = max(self._launch_size, self._least_batch)

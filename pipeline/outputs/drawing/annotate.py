@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from pipeline import rle
-from pipeline.outputs.drawing.labels import Colour, Labels
+from pipeline.outputs.drawing.labels import Colour, Label, Labels
 from pipeline.outputs.drawing.overlay import TRAIL_SECONDS, Marker, Overlay
 from pipeline.outputs.records import VISIBLE
 from pipeline.results import Detections
@@ -28,11 +28,10 @@ def annotate(image: np.ndarray, found: Detections, *, copy: bool = True) -> np.n
     With `copy=False` the image itself is drawn on, if it is writable and contiguous.
     """
     image = image.copy() if copy else np.require(image, requirements=("C", "W"))
-    pen = max(2, round(max(image.shape[:2]) / 400))
-    class_ids = found.class_id.tolist()
-    track_ids = [None] * len(found) if found.track_id is None else found.track_id.tolist()
-    colours = [_colour(number) for number in (class_ids if found.track_id is None else track_ids)]
-    boxes = np.rint(found.xyxy).astype(int).tolist()
+    height, width = image.shape[:2]
+    pen = pen_width(width, height)
+    colours = box_colours(found)
+    boxes = whole_boxes(found)
     corners = None if found.corners is None else np.rint(found.corners).astype(np.int32)
     worst_first = range(len(found))[::-1]
 
@@ -52,19 +51,48 @@ def annotate(image: np.ndarray, found: Detections, *, copy: bool = True) -> np.n
             cv2.polylines(image, [corners[index]], True, colours[index], pen, cv2.LINE_AA)
         if found.keypoints is not None:
             _draw_skeleton(image, found.keypoints[index], colours[index], pen)
+    for label in object_labels(found, width, height):
+        label.paint(image)
+    return image
 
-    labels = Labels(image, size=7 * pen)
+
+def is_boxes_only(found: Detections) -> bool:
+    """Whether `annotate` draws nothing but upright boxes and their labels."""
+    return found.rle is None and found.overlay is None and found.corners is None and found.keypoints is None
+
+
+def pen_width(width: int, height: int) -> int:
+    """The thickness of lines on an image of this size."""
+    return max(2, round(max(width, height) / 400))
+
+
+def whole_boxes(found: Detections) -> list[list[int]]:
+    """The boxes in whole pixels."""
+    return np.rint(found.xyxy).astype(int).tolist()
+
+
+def box_colours(found: Detections) -> list[Colour]:
+    """Each object's colour: that of its track, or else of its class."""
+    numbers = found.class_id if found.track_id is None else found.track_id
+    return list(map(_colour, numbers.tolist()))
+
+
+def object_labels(found: Detections, width: int, height: int) -> list[Label]:
+    """The labels of lines, zones and objects, as far as there is room for them on an image of this size."""
+    labels = Labels(width, height, size=7 * pen_width(width, height))
     if found.overlay is not None:
         for marker in found.overlay.markers:
             x, y = map(round, min(marker.points.tolist(), key=sum))  # the corner nearest the top left
             labels.add_words((x, y, x, y), _WHITE, marker.text)
-    for index, score in enumerate(found.confidence.tolist()):
-        box = boxes[index]
-        if corners is not None:
-            box = 2 * corners[index, corners[index, :, 1].argmin()].tolist()  # the topmost corner
-        class_id = class_ids[index]
-        labels.add_object(box, colours[index], found.names[class_id], class_id, score, track_ids[index])
-    return image
+    boxes = whole_boxes(found)
+    if found.corners is not None:
+        all_corners = np.rint(found.corners).astype(int)
+        boxes = [2 * corners[corners[:, 1].argmin()].tolist() for corners in all_corners]  # the topmost corner
+    track_ids = [None] * len(found) if found.track_id is None else found.track_id.tolist()
+    objects = zip(boxes, box_colours(found), found.class_id.tolist(), found.confidence.tolist(), track_ids, strict=True)
+    for box, colour, class_id, score, track_id in objects:
+        labels.add_object(box, colour, found.names[class_id], class_id, score, track_id)
+    return labels.placed
 
 
 @lru_cache(2048)

@@ -1,7 +1,8 @@
 """Which files in a folder of drawings a job may replace, and noting those that it has drawn."""
 
+import hashlib
 import os
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,7 +10,6 @@ from pipeline.files import identity, sha256
 from pipeline.outputs.folders import InputNames, source_of
 from pipeline.outputs.owned import OutputFolder
 from pipeline.ownership import Entry
-from pipeline.results import Detections, Result
 
 
 class DrawingFolder(OutputFolder):
@@ -36,12 +36,12 @@ class DrawingFolder(OutputFolder):
         super().open()
         self._log.add(Entry(name, origins=self._origins(source)) for source, name in self._pending.items())
 
-    def follow(self, results: Iterable[Result]) -> Generator[Result, None, None]:
-        """Pass on results that have been drawn, and note each picture's hash. Videos get theirs on `close`."""
-        for result in results:
-            if isinstance(result, Detections) and result.frame is None and result.source in self._pending:
-                self._note(result.source, self._pending.pop(result.source))
-            yield result
+    def note_picture(self, source: str, content: bytes) -> None:
+        """Note the hash of a picture that has been saved. Any thread may call this. Videos get theirs on `close`."""
+        name = self._pending.get(source)
+        if name is not None:
+            self._log.add([Entry(name, len(content), hashlib.sha256(content).hexdigest(), self._origins(source))])
+            self._pending.pop(source, None)
 
     def close(self) -> None:
         """Note what became of the remaining drawings."""

@@ -4,6 +4,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -21,12 +22,29 @@ _MAX_NAME_LENGTH = 60
 _freetype_lock = threading.Lock()
 
 
-class Labels:
-    """Draws the labels of one image, in letters of `size` pixels. Those that come first get the best places."""
+class Label(NamedTuple):
+    """A rectangle of one colour with text on it."""
 
-    def __init__(self, image: np.ndarray, size: int) -> None:
-        self._image = image
+    box: tuple[int, int, int, int]  # x1, y1, x2, y2, within the image
+    colour: Colour
+    text: bytes  # coverage from 0 to 255, column by column. On a tiny image it is larger than the box
+    text_rows: int
+
+    def paint(self, image: np.ndarray) -> None:
+        left, top, right, bottom = self.box
+        coverage = np.frombuffer(self.text, np.uint8).reshape(-1, self.text_rows).T[: bottom - top, : right - left]
+        image[top:bottom, left:right] = _shades(self.colour).take(coverage, axis=0)
+
+
+class Labels:
+    """Places the labels of one image, in letters of `size` pixels. Those that come first get the best places."""
+
+    def __init__(self, width: int, height: int, size: int) -> None:
+        self.placed: list[Label] = []
+        self._width = width
+        self._height = height
         self._size = size
+        self._text_rows = _text_rows(size)
         # The left, right and top of each label, under its top divided by the height, which all labels share.
         self._taken: dict[int, list[tuple[int, int, int]]] = defaultdict(list)
 
@@ -46,17 +64,17 @@ class Labels:
         """Label something else, in plain ASCII."""
         self._add([_text(f" {word}", self._size) for word in [*words.split(), ""]], box, colour)
 
-    def _add(self, parts: list[np.ndarray | None], box: Sequence[int], colour: Colour) -> None:
+    def _add(self, parts: list[bytes | None], box: Sequence[int], colour: Colour) -> None:
         """Put rendered text at the first free place around a box, inside the image. Without one, it is left out."""
-        height, width = self._image.shape[:2]
-        text = np.concatenate([part for part in parts if part is not None], axis=1)[:height, :width]
-        rows, columns = text.shape
+        text = b"".join(filter(None, parts))
+        rows = min(self._text_rows, self._height)
+        columns = min(len(text) // self._text_rows, self._width)
         for x, y in _places(box, rows, columns):
-            left = max(0, min(x, width - columns))
-            top = max(0, min(y, height - rows))
+            left = max(0, min(x, self._width - columns))
+            top = max(0, min(y, self._height - rows))
             if self._is_free(left, left + columns, top, rows):
                 self._taken[top // rows].append((left, left + columns, top))
-                self._image[top : top + rows, left : left + columns] = _shades(colour).take(text, axis=0)
+                self.placed.append(Label((left, top, left + columns, top + rows), colour, text, self._text_rows))
                 return
 
     def _is_free(self, left: int, right: int, top: int, rows: int) -> bool:
@@ -77,22 +95,27 @@ def _places(box: Sequence[int], rows: int, columns: int) -> Iterator[tuple[int, 
 
 
 @lru_cache(2048)
-def _shades(colour: Colour) -> np.ndarray:
-    """[256,3]: from a label's colour to that of its text, which is black or white."""
+def ink_of(colour: Colour) -> int:
+    """The grey level of the text on a label of this colour: black or white."""
     brightness = np.dot(colour, (0.114, 0.587, 0.299))
-    ink = 0 if brightness > 140 else 255
-    return np.linspace(colour, (ink, ink, ink), 256).astype(np.uint8)
+    return 0 if brightness > 140 else 255
 
 
 @lru_cache(2048)
-def _text(text: str, size: int) -> np.ndarray | None:
-    """Render text as coverage from 0 to 255, in the first font that has all its letters. None if there is none."""
+def _shades(colour: Colour) -> np.ndarray:
+    """[256,3]: from a label's colour to that of its text."""
+    return np.linspace(colour, [ink_of(colour)] * 3, 256).astype(np.uint8)
+
+
+@lru_cache(2048)
+def _text(text: str, size: int) -> bytes | None:
+    """Render text as a `Label` has it, in the first font that has all its letters. None if there is none."""
     text = "".join(letter if letter.isprintable() else " " for letter in text)
     with _freetype_lock:
         for name in (None, *_FONTS):
             font = _font(name, size)
             if font is not None and _has_letters(font, text, size):
-                return _render(text, font, size)
+                return _render(text, font, size).T.tobytes()
     return None
 
 
@@ -110,8 +133,12 @@ def _has_letters(font: Font, text: str, size: int) -> bool:
     return not any(np.array_equal(_render(letter, font, size), missing) for letter in set(text) - {" "})
 
 
+def _text_rows(size: int) -> int:
+    return round(size * 1.35)
+
+
 def _render(text: str, font: Font, size: int) -> np.ndarray:
     width = max(1, round(font.getlength(text)))
-    sheet = Image.new("L", (width, round(size * 1.35)))
+    sheet = Image.new("L", (width, _text_rows(size)))
     ImageDraw.Draw(sheet).text((0, size), text, 255, font, anchor="ls")
     return np.asarray(sheet)
