@@ -252,15 +252,17 @@ class Cameras:
         self._stop = Event()
         self._changed = Condition()
         distinct = dict.fromkeys(sources)  # twice under one name, a camera's objects would be counted twice
-        decoders = None
+        self._decoders = None
         self._close_timeout = CLOSE_TIMEOUT
         if gpu is not None and not keep_frames:
             from pipeline.video import switching
 
-            decoders = switching.CameraDecoders(gpu)
+            self._decoders = switching.CameraDecoders(gpu)
             self._close_timeout += _DECODER_CLOSE_TIMEOUT * len(distinct)
         many = len(distinct) >= MANY_CAMERAS
-        self._cameras = deque(_Camera(source, stride, self._stop, self._changed, decoders, many) for source in distinct)
+        self._cameras = deque(
+            _Camera(source, stride, self._stop, self._changed, self._decoders, many) for source in distinct
+        )
         self._converters = LastingPool(cores(), "pipeline-video")
         self._threads = [camera.thread for camera in self._cameras]
         for thread in self._threads:
@@ -282,6 +284,8 @@ class Cameras:
                 taken = [(camera.name, camera.pending.popleft()) for camera in chosen]
                 self._cameras.rotate(-1 - self._cameras.index(chosen[-1]))  # those left out go first next time
                 self._changed.notify_all()
+            if self._decoders:
+                self._decoders.copier.wait()
             if self._tracker:
                 self._batch_sizes.append(len(taken))
             yield self._to_items(taken)

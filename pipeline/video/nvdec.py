@@ -11,7 +11,7 @@ from typing import Any
 import av
 import numpy as np
 
-from pipeline.gpu.cuda import Gpu, call, driver, quick_call
+from pipeline.gpu.cuda import Gpu, Stream, call, driver, quick_call
 from pipeline.gpu.memory import BufferPool
 from pipeline.images.pictures import DeviceImage, Yuv
 from pipeline.video import colour
@@ -56,8 +56,11 @@ class SurfaceLayout:
         self.orientation = colour.orientation(frame)
         self.frame_bytes = self._luma_bytes * 3 // 2
 
-    def image_at(self, pointer: int, owner: object) -> DeviceImage:
-        pointer += self._sample_bytes - 1  # deep samples fill 16 little-endian bits from the top
+    def copy(self, surface: int, pool: BufferPool, stream: Stream) -> DeviceImage:
+        """Start to copy a frame out of a decoder's memory."""
+        buffer = pool.borrow(self.frame_bytes)
+        quick_call("cuMemcpyDtoDAsync_v2", buffer.pointer, surface, self.frame_bytes, stream.handle)
+        pointer = buffer.pointer + self._sample_bytes - 1  # deep samples fill 16 little-endian bits from the top
         return DeviceImage(
             pointer=pointer,
             width=self._width,
@@ -67,7 +70,7 @@ class SurfaceLayout:
             channel_stride=0,
             orientation=self.orientation,
             yuv=Yuv(pointer + self._luma_bytes, self._red_weight, self._blue_weight, self._full_range),
-            owner=owner,
+            owner=buffer,
         )
 
 
@@ -108,12 +111,6 @@ class Decoder:
             return self._decoder.Decode(data)
         except Exception as error:  # its errors have no narrower base
             raise UnsupportedError(" ".join(str(error).split())) from None
-
-    def copy(self, surface: int, layout: SurfaceLayout, pool: BufferPool) -> DeviceImage:
-        """Start to copy a frame out of the decoder's memory, on `stream`."""
-        buffer = pool.borrow(layout.frame_bytes)
-        quick_call("cuMemcpyDtoDAsync_v2", buffer.pointer, surface, layout.frame_bytes, self.stream.handle)
-        return layout.image_at(buffer.pointer, owner=buffer)
 
     def compare(self, surface: int, frame: av.VideoFrame) -> None:
         """These codecs decode exactly, so any difference from the CPU's frame is a layout or crop we do not expect."""

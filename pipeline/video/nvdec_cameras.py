@@ -8,7 +8,7 @@ import av
 
 from pipeline.gpu.cuda import Gpu
 from pipeline.gpu.memory import BufferPool
-from pipeline.images.pictures import Frame
+from pipeline.images.pictures import DeviceImage, Frame
 from pipeline.video import colour, nvdec
 from pipeline.video.bitstream import Bitstream, UnsupportedError
 from pipeline.video.container import TRUNCATED, Video
@@ -19,8 +19,32 @@ from pipeline.video.timeline import Position
 _Surfaces = Iterator[tuple[int, Position | None]]
 
 
-def read_frames(video: Video, name: str, packets: Iterator[av.Packet], gpu: Gpu, pool: BufferPool) -> Iterator[Frame]:
-    """The frames of a camera's packets from a keyframe on, in GPU memory. Raises `UnsupportedError` at any point."""
+class FrameCopier:
+    """Copies the frames of many cameras out of their decoders, so that one wait serves a whole batch of them.
+
+    All copies are on one stream. So the buffer of a dropped frame can be lent again before its copy has ended.
+    """
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self._pool = BufferPool(gpu)
+        self._stream = gpu.stream(urgent=True)
+
+    def start(self, decoder: nvdec.Decoder, surface: int, layout: nvdec.SurfaceLayout) -> DeviceImage:
+        """A frame that is complete after the next `wait`. The decoder may go on at once."""
+        self._stream.wait_for(decoder.stream)
+        pixels = layout.copy(surface, self._pool, self._stream)
+        decoder.stream.wait_for(self._stream)
+        return pixels
+
+    def wait(self) -> None:
+        with self.gpu.current():
+            self._stream.synchronize(spin=False)
+
+
+def read_frames(video: Video, name: str, packets: Iterator[av.Packet], copier: FrameCopier) -> Iterator[Frame]:
+    """The frames of a camera's packets from a keyframe on. Raises `UnsupportedError` at any point."""
+    gpu = copier.gpu
     nvdec.import_library()
     bitstream = Bitstream(video, packets)
     layout = nvdec.SurfaceLayout(bitstream.first_frame)
@@ -31,8 +55,7 @@ def read_frames(video: Video, name: str, packets: Iterator[av.Packet], gpu: Gpu,
             if index == 0:
                 decoder.compare(surface, bitstream.first_frame)
             if position is not None:
-                pixels = decoder.copy(surface, layout, pool)
-                decoder.stream.synchronize(spin=False)
+                pixels = copier.start(decoder, surface, layout)
                 yield Frame(name, position.number, position.time, pixels, None, pixel_aspect)
 
 

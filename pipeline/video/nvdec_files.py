@@ -59,7 +59,7 @@ class _DecoderThread:
                     if self._has_first_frame:
                         self._has_first_frame = False
                         decoder.compare(surface, self._bitstream.first_frame)
-                    pictures.append((frame.timestamp, decoder.copy(surface, self._layout, self._pool)))
+                    pictures.append((frame.timestamp, self._layout.copy(surface, self._pool, decoder.stream)))
             decoder.stream.synchronize()
         return _DecodedRun(run, pictures)
 

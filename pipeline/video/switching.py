@@ -8,7 +8,6 @@ import av
 
 from pipeline.errors import InternalError, OutOfMemoryError
 from pipeline.gpu.cuda import Gpu
-from pipeline.gpu.memory import BufferPool
 from pipeline.images.pictures import Frame
 from pipeline.video import nvdec_cameras
 from pipeline.video.bitstream import NeverSupportedError, UnsupportedError, copy_of, has_no_delay
@@ -63,13 +62,13 @@ class CameraDecoders:
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._pool = BufferPool(gpu)
+        self.copier = nvdec_cameras.FrameCopier(gpu)
         self._warnings = FallbackWarnings()
 
     def frames(
         self, video: Video, all_packets: Iterator[av.Packet], name: str
     ) -> Generator[Frame | DecodedFrame, None, None]:
-        """One connection's frames: a `Frame` from NVDEC, or a `DecodedFrame` from the CPU."""
+        """One connection's frames: a `Frame` from NVDEC, which `copier` completes, or the CPU's `DecodedFrame`."""
         packets = _Packets(all_packets)
         stay = SHORTEST_STAY
         while (keyframe := packets.next_keyframe()) is not None:
@@ -94,7 +93,7 @@ class CameraDecoders:
         if free_bytes < RESERVED_BYTES:
             raise OutOfMemoryError
         video.reset_decoder()
-        yield from nvdec_cameras.read_frames(video, name, packets.for_nvdec(), self._gpu, self._pool)
+        yield from nvdec_cameras.read_frames(video, name, packets.for_nvdec(), self.copier)
 
 
 def _reason(error: Exception) -> str:

@@ -47,7 +47,8 @@ def by_source(path):
 
 
 def workers_of(process):
-    return [child for child in process.children() if "pipeline.job.camera_process" in child.cmdline()]
+    commands = {child: child.as_dict(["cmdline"], ad_value=())["cmdline"] for child in process.children()}
+    return [child for child, words in commands.items() if "pipeline.job.camera_process" in words]  # a zombie has none
 
 
 def test_processes_give_the_records_and_counts_of_one(detect, recordings):
