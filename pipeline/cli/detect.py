@@ -72,7 +72,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = hardware.add_argument
     add("--device", type=_device, default="auto", help="auto, cpu, a GPU's number, several (0,1) or all")
     add_batch_and_decoder_arguments(hardware, "JPEGs and video")
-    add("--jobs", type=positive, default=1, metavar="N", help="share cameras out among N processes")
+    add("--jobs", type=positive, metavar="N", help="processes that watch cameras (default: as many as needed)")
     add("--ray", metavar="ADDRESS", help="run on this Ray cluster")
 
 

@@ -4,6 +4,7 @@ Each process reads, detects and tracks its own cameras, and sends the results he
 """
 
 import logging
+import math
 import subprocess
 import sys
 import time
@@ -15,7 +16,11 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pipeline.backends import choose_gpu
+from pipeline.concurrency import cores
+from pipeline.environment import available_memory
 from pipeline.errors import PipelineError, current_spelling, option
+from pipeline.gpu.opening import open_gpu
 from pipeline.job.model import RunningModel
 from pipeline.job.options import JobOptions
 from pipeline.models.subcommand import child_environment
@@ -24,6 +29,10 @@ from pipeline.video import public_name
 
 log = logging.getLogger("pipeline")
 
+_CAMERAS_PER_PROCESS = 25
+_MOST_PROCESSES = 4  # they take turns on the GPU, and with eight each waits too long for its turn
+_HOST_BYTES = 2 << 30  # that a process needs, besides its cameras
+_GPU_BYTES = 3 << 30
 _CLOSE_SECONDS = 5.0  # in which a process hangs up on its cameras, or is killed
 _REMEMBERED_MESSAGES = 100
 
@@ -45,6 +54,24 @@ class Share(NamedTuple):
 class LogMessage(NamedTuple):
     level: int
     text: str
+
+
+def process_count(cameras: int, model: RunningModel, options: JobOptions) -> int:
+    """How many processes are to watch so many cameras: as asked, or as they need and cores and memory allow."""
+    if options.jobs:
+        return min(options.jobs, cameras)
+    assert not isinstance(options.device, list)
+    ordinal = choose_gpu(model.path, options.device)
+    if ordinal is None:  # the network is the limit, and has all cores already
+        return 1
+    free_gpu_bytes, _ = open_gpu(ordinal).memory()
+    return _processes_that_fit(cameras, free_gpu_bytes)
+
+
+def _processes_that_fit(cameras: int, free_gpu_bytes: int) -> int:
+    wanted = math.ceil(cameras / _CAMERAS_PER_PROCESS)
+    room = min(cores() // 2, available_memory() // _HOST_BYTES, free_gpu_bytes // _GPU_BYTES)
+    return max(1, min(wanted, room, _MOST_PROCESSES))
 
 
 def watch(

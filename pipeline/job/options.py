@@ -40,7 +40,7 @@ class JobOptions:
         line, zone: where to count, as `Detector.stream` takes its `lines` and `zones`.
         counts: a JSON file for the totals at those.
         fps: the rate at which the images of a tracked folder were taken.
-        jobs: how many processes the cameras are shared out among.
+        jobs: how many processes watch the cameras. By default, on a GPU, as many as they need and memory allows.
     """
 
     sources: Sequence[str] = ()
@@ -71,7 +71,7 @@ class JobOptions:
     zone: Sequence[Any] = ()
     counts: Path | None = None
     fps: float | None = None
-    jobs: int = 1
+    jobs: int | None = None
 
     def __post_init__(self) -> None:
         sources: Any = self.sources
@@ -87,7 +87,7 @@ class JobOptions:
         if self.format not in (None, *FORMAT_NAMES):
             raise PipelineError(f"{option('format')} must be one of {', '.join(FORMAT_NAMES)}, not {self.format!r}.")
         for name, value in (("stride", self.stride), ("jobs", self.jobs)):
-            if value < 1:
+            if value is not None and value < 1:
                 raise PipelineError(f"{option(name)} must be at least 1, not {value}.")
         if self.counts and not self.has_regions:
             fix = f"Add {option('line')} or {option('zone')}"

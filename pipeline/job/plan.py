@@ -90,6 +90,21 @@ class JobPlan:
     def frames_stay_on_ray(self) -> bool:
         return self.options.uses_ray and self.has_video
 
+    @property
+    def need_for_one_process(self) -> str | None:
+        """Why the sources cannot be shared out among processes, or None if they are cameras that can."""
+        options = self.options
+        if self.file_list or len(self.paths) < len(self.listing.inputs) or not all(map(video.is_live, self.paths)):
+            return "not every source is known to be a camera"
+        saves_frames = options.format_name in _DATASETS and not self.labels_only
+        if options.draw or options.crops or saves_frames:
+            return "drawings, crops and datasets need all frames in one process"
+        if options.uses_ray:
+            return "on Ray, each device has one process"
+        if os.name != "posix":
+            return "on Windows, a job has one process"
+        return None
+
     def check_anything_to_read(self) -> None:
         """Refuse a job none of whose sources exists."""
         if self.file_list or any(os.path.lexists(path) or sources.is_url(path) for path in self.paths):
@@ -169,23 +184,9 @@ class JobPlan:
             raise PipelineError(f"{cause}. Run a job for each, or use {option('format', 'csv')}.")
 
     def _check_jobs(self) -> None:
-        need = self._need_for_one_process() if self.options.jobs > 1 else None
+        need = self.need_for_one_process if (self.options.jobs or 1) > 1 else None
         if need:
             raise PipelineError(f"{option('jobs')} shares cameras out among processes, but {need}. Leave it out.")
-
-    def _need_for_one_process(self) -> str | None:
-        """Why the sources cannot be shared out among processes, or None if they are cameras that can."""
-        options = self.options
-        if self.file_list or len(self.paths) < len(self.listing.inputs) or not all(map(video.is_live, self.paths)):
-            return "not every source is known to be a camera"
-        saves_frames = options.format_name in _DATASETS and not self.labels_only
-        if options.draw or options.crops or saves_frames:
-            return "drawings, crops and datasets need all frames in one process"
-        if options.uses_ray:
-            return "on Ray, each device has one process"
-        if os.name != "posix":
-            return "on Windows, a job has one process"
-        return None
 
     def _check_places_differ(self) -> None:
         options = self.options

@@ -260,11 +260,11 @@ class _Job:
             results = cluster.stream(
                 inputs, self._model.path, options.detector_options(), devices, options.ray, **keywords
             )
-        elif options.jobs > 1 and (camera_count := len(set(self._plan.paths))) > 1:
+        elif (processes := self._camera_processes()) > 1:
             from pipeline.job import cameras
 
             self._detector.close()  # it has checked the options, and each process opens its own
-            results = cameras.watch(self._plan.paths, min(options.jobs, camera_count), self._model, options)
+            results = cameras.watch(self._plan.paths, processes, self._model, options)
         else:
             if len(inputs) > _BATCHES_WORTH_A_WARM_UP * self._detector.batch or self.summary.has_video:
                 self._detector.warm_up()
@@ -276,6 +276,13 @@ class _Job:
         if file_list and not inputs:
             return _refusing_none(results, file_list.name)
         return results
+
+    def _camera_processes(self) -> int:
+        if not self._plan.is_live or self._plan.need_for_one_process:
+            return 1
+        from pipeline.job import cameras
+
+        return cameras.process_count(len(set(self._plan.paths)), self._model, self._options)
 
     def _save_pictures(self, results: Iterator[Result]) -> Iterator[Result]:
         for pictures in self._pictures:

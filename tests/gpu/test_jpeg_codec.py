@@ -63,7 +63,7 @@ def test_a_right_decoder_is_checked_once(open_codec, hardware, caplog):
 
 
 def test_a_decoder_that_swaps_red_and_blue_is_not_used(open_codec, hardware, sidecar_for, monkeypatch, caplog):
-    monkeypatch.setattr("pipeline.gpu.nvjpeg._RGB_INTERLEAVED", 6)  # nvJPEG's BGR
+    monkeypatch.setattr("pipeline.gpu.nvjpeg.RGB_INTERLEAVED", 6)  # nvJPEG's BGR
     assert open_codec("auto", sidecar_for(1e6)) is None
     assert "not using the hardware JPEG decoder" in caplog.text
     assert "not using the CUDA JPEG decoder" in caplog.text

@@ -141,3 +141,26 @@ def test_the_error_of_a_process_is_the_jobs(exported, recordings):
 def test_processes_are_refused_where_they_cannot_be_had(detect, recordings, more, options, reason):
     with refused(reason):
         detect(*more, *recordings, jobs=2, **options)
+
+
+@pytest.mark.parametrize(
+    ("count", "cores", "host_gib", "gpu_gib", "expected"),
+    [
+        (25, 16, 64, 80, 1),
+        (26, 16, 64, 80, 2),
+        (500, 64, 64, 80, 4),
+        (100, 4, 64, 80, 2),
+        (100, 16, 0, 80, 1),
+        (100, 16, 64, 10, 3),
+    ],
+)
+def test_on_a_gpu_there_are_as_many_processes_as_are_needed_and_fit(
+    monkeypatch, count, cores, host_gib, gpu_gib, expected
+):
+    monkeypatch.setattr(cameras, "cores", lambda: cores)
+    monkeypatch.setattr(cameras, "available_memory", lambda: host_gib << 30)
+    assert cameras._processes_that_fit(count, gpu_gib << 30) == expected
+
+
+def test_the_cpu_gets_one_process(exported):
+    assert cameras.process_count(100, RunningModel(exported(DEMO), None, None), JobOptions(["0"])) == 1
