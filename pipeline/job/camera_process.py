@@ -39,7 +39,7 @@ def _watch(share: Share, sender: _Sender) -> None:
     if ordinal is not None:
         open_gpu(ordinal).sleep_while_waiting()  # or each camera's decoder spins
     with Detector(share.model, **share.detector_options) as detector:
-        detector.warm_up(all_sizes=True)  # a CUDA graph cannot be recorded while decoders start
+        detector.warm_up(all_sizes=True)  # decoders that are starting can spoil the recording of a CUDA graph
         results = detector.stream(list(share.cameras), **share.stream_options)
         with closing(results):  # type: ignore[type-var]
             for result in results:
