@@ -99,4 +99,7 @@ def _choose_float_stretches(
         if enclosed and len(stretch) <= 2 and costs[number] <= budget:
             in_float.add(number)
             budget -= costs[number]
+    # A first convolution that takes INT8 pixels and gives floats is slower than the whole rest of a small network.
+    if 1 in in_float and len(stretches[0]) == 1:
+        in_float.add(0)
     return in_float

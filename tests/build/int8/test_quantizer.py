@@ -36,7 +36,11 @@ def detector(outlier=0.0, seed=0, batch=None, after=(3,)):
     images = gs.Variable("images", np.float32, [batch or "batch", 3, 64, 64])
     graph = gs.Graph(inputs=[images], opset=17)
     ops = Ops(graph)
-    x = ops("Relu", ops("Conv", images, np.full((32, 3, 8, 8), 1 / 192), strides=[8, 8]))
+    weights, bias = np.full((32, 3, 8, 8), 1 / 192), np.zeros(32)
+    bias[31] = outlier * (0 in after)
+    x = ops("Conv", images, weights, bias, strides=[8, 8])
+    x.inputs[0].name = "layer0"
+    x = ops("Relu", x)
     for layer in range(1, 9):
         weights, bias = np.eye(32) + generator.normal(0, 0.002, (32, 32)), np.zeros(32)
         weights[:, 31], bias[31] = 0, outlier * (layer in after)
@@ -104,6 +108,12 @@ def test_no_lone_int8_layer_stays_between_float_ones(build, tmp_path):
     onnxfile.save(*detector(outlier=1000, after=(3, 5)), tmp_path / "m.onnx")
     status, said = build("--max-float", "0.5")
     assert status == 0 and "3 for accuracy (layer4, layer5, layer6)" in said
+
+
+def test_the_first_convolution_is_float_if_the_second_is(build, tmp_path):
+    onnxfile.save(*detector(outlier=1000, after=(0,)), tmp_path / "m.onnx")
+    status, said = build("--max-float", "0.1")
+    assert status == 0 and "2 for accuracy (layer0, layer1)" in said
 
 
 def test_the_guard_fails_a_blind_calibration_set_even_from_the_file(build, tmp_path):
