@@ -95,6 +95,27 @@ def test_whatever_precedes_a_result_has_been_drawn(tmp_path, monkeypatch):
     assert np.array_equal(cv2.imread("drawn/29.png"), annotate(BLANK, found()))
 
 
+def test_the_cpu_draws_what_another_drawer_leaves(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sources = [f"{number}.{'jpg' if number % 5 else 'png'}" for number in range(100)]
+    for source in sources:
+        cv2.imwrite(source, BLANK)
+    results = [*map(found, sources[:40]), Failure("bad.jpg", "why"), *map(found, sources[40:])]
+
+    def draw_sevens(offered):
+        return {index: one.source.encode() for index, one in enumerate(offered) if "7" in one.source}
+
+    saved = {}
+    names = {source: f"below/{source}" for source in sources}
+    assert list(Drawings(tmp_path / "drawn", names, None, 1, saved.__setitem__, draw_sevens).draw(results)) == results
+    assert {path.name: path.read_bytes() for path in (tmp_path / "drawn/below").iterdir()} == saved
+    for source in sources:
+        if "7" in source and source.endswith("jpg"):
+            assert saved[source] == source.encode()
+        else:
+            assert cv2.imread(f"drawn/below/{source}")[60, 20].max() > 150
+
+
 def test_masks_that_touch_have_an_outline_between_them():
     halves = np.zeros((2, 100, 200), np.uint8)
     halves[0, 45:95, 100:140] = halves[1, 45:95, 140:180] = 1
