@@ -30,7 +30,7 @@ from pipeline.viewing.provenance import Keep, Provenance, provenance_of, result_
 if TYPE_CHECKING:
     from pipeline.outputs.drawing.files import GpuDrawer
     from pipeline.video.feed import Feed
-    from pipeline.video.recorded import StartFilter
+    from pipeline.video.rounds import RoundTracker
 
 _NO_SUCH_URL = (
     "it is neither a file nor a stream. Fetch it and give its bytes, or give a stream's URL by itself, as a string"
@@ -42,7 +42,7 @@ class _VideoOptions(NamedTuple):
 
     stride: int = 1
     keep_frames: bool = False
-    start_filter: "StartFilter | None" = None
+    tracker: "RoundTracker | None" = None
 
 
 class Detector:
@@ -202,8 +202,7 @@ class Detector:
         tracking = Tracking(min_scores, lines=lines, zones=zones, fps=fps, report_weak=not has_own_conf)
         baked_conf = None if self.spec.tail == "runtime" else self.spec.thresholds.conf
         min_scores = weak_scores(min_scores, baked_conf, self.model)
-        video = video._replace(start_filter=tracking.start_file)  # so that files are tracked while others are decoded
-        yield from tracking.follow(self._stream(inputs, min_scores, video))
+        yield from tracking.follow(self._stream(inputs, min_scores, video._replace(tracker=tracking)))
 
     def warm_up(self, all_sizes: bool = False) -> None:
         """Make now the buffers and CUDA graphs that would otherwise slow the first full batches.

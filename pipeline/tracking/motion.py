@@ -3,10 +3,8 @@
 All noise is in proportion to a box's size. The gains then do not depend on the size, and are the same for the four
 coordinates, so a track needs one 2x2 covariance and no matrix is inverted.
 
-A state is FP64 [12,tracks], with the rows named below.
+A state is FP64 [11,tracks], with the rows named below.
 """
-
-from functools import lru_cache
 
 import numpy as np
 
@@ -15,8 +13,7 @@ _VELOCITY = slice(4, 8)  # in pixels a step
 _POSITION_VARIANCE = 8  # in box sizes squared
 _COVARIANCE = 9
 _VELOCITY_VARIANCE = 10
-_ONE = 11  # always 1, so that one matrix product also adds the process noise
-_ROWS = 12
+_ROWS = 11
 
 _STEPS_PER_SECOND = 30
 _POSITION_NOISE = (1 / 20) ** 2  # variances, for one step
@@ -30,13 +27,18 @@ def start(boxes: np.ndarray) -> np.ndarray:
     state[BOX] = boxes
     state[_POSITION_VARIANCE] = 4 * _POSITION_NOISE
     state[_VELOCITY_VARIANCE] = 100 * _VELOCITY_NOISE
-    state[_ONE] = 1
     return state
 
 
-def predict(state: np.ndarray, seconds: float) -> np.ndarray:
-    """The state some time later."""
-    return _transition(round(seconds * 1000)).dot(state)
+def predict(state: np.ndarray, seconds: np.ndarray) -> None:
+    """Move each track on by its `seconds` [tracks], in place."""
+    steps = seconds * _STEPS_PER_SECOND
+    position_variance, covariance, velocity_variance = state[_POSITION_VARIANCE:]
+    growth = steps * velocity_variance
+    state[BOX] += steps * state[_VELOCITY]
+    position_variance += steps * (covariance + covariance + growth + _POSITION_NOISE)
+    covariance += growth
+    velocity_variance += steps * _VELOCITY_NOISE
 
 
 def correct(state: np.ndarray, boxes: np.ndarray, seen: np.ndarray) -> None:
@@ -52,16 +54,3 @@ def correct(state: np.ndarray, boxes: np.ndarray, seen: np.ndarray) -> None:
 def uncertainty(state: np.ndarray) -> np.ndarray:
     """[tracks]: the standard deviation of each position, in box sizes."""
     return np.sqrt(state[_POSITION_VARIANCE])
-
-
-@lru_cache(1024)
-def _transition(milliseconds: int) -> np.ndarray:
-    steps = milliseconds / 1000 * _STEPS_PER_SECOND
-    matrix = np.eye(_ROWS)
-    matrix[BOX, _VELOCITY] = steps * np.eye(4)
-    matrix[_POSITION_VARIANCE, _COVARIANCE] = 2 * steps
-    matrix[_POSITION_VARIANCE, _VELOCITY_VARIANCE] = steps**2
-    matrix[_POSITION_VARIANCE, _ONE] = steps * _POSITION_NOISE
-    matrix[_COVARIANCE, _VELOCITY_VARIANCE] = steps
-    matrix[_VELOCITY_VARIANCE, _ONE] = steps * _VELOCITY_NOISE
-    return matrix

@@ -2,8 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from functools import partial
+from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from pipeline.models.files import export_again
 from pipeline.outputs.drawing.overlay import TRAIL_SECONDS, Overlay, Sighting
 from pipeline.results import Detections, Result
 from pipeline.text import printable
-from pipeline.tracking.bytetrack import ByteTracker
+from pipeline.tracking.bytetrack import Step, Tracker, advance
 from pipeline.tracking.events import EventFinder
 from pipeline.tracking.regions import Regions, out_of_view, parse_regions
 from pipeline.tracking.sequences import StillClock, sequence_of
@@ -78,7 +77,7 @@ class Tracking:
         try:
             for result in results:
                 if isinstance(result, Detections):
-                    yield self._track(self._sequence(result), result) if result.track_id is None else result
+                    yield self.track([result])[0] if result.track_id is None else result
                     continue
                 if not isinstance(result, CameraLost):
                     self._clock.tick(sequence_of(result))  # an image that cannot be read has taken its time
@@ -89,9 +88,19 @@ class Tracking:
             if isinstance(results, Generator):
                 results.close()
 
-    def start_file(self) -> Callable[[Detections], Detections]:
-        """A function that tracks the frames of one video, for a feed that decodes several at once."""
-        return partial(self._track, _Sequence(self._regions))
+    def start_file(self) -> "_Sequence":
+        """A sequence for one of several videos that are decoded at once, which may have the same name."""
+        return _Sequence(self._regions)
+
+    def track(self, frames: list[Detections], sequences: "list[_Sequence] | None" = None) -> list[Detections]:
+        """Track the next frame of each of several different sequences: those given, or those that the frames name."""
+        sequences = sequences or [self._sequence(found) for found in frames]
+        steps = []
+        for sequence, found in zip(sequences, frames, strict=True):
+            time = self._clock.tick(sequence_of(found)) if found.time is None else found.time
+            steps.append(Step(sequence.tracker, found, max(time, sequence.tracker.time)))
+        all_track_ids = advance(steps, self._start_scores)
+        return list(map(self._finish, sequences, frames, all_track_ids))
 
     def _sequence(self, found: Detections) -> "_Sequence":
         name = sequence_of(found)
@@ -103,12 +112,16 @@ class Tracking:
             self._sequences[name] = _Sequence(self._regions)
         return self._sequences[name]
 
-    def _track(self, sequence: "_Sequence", found: Detections) -> Detections:
-        time = self._clock.tick(sequence_of(found)) if found.time is None else found.time
-        confident = found.confidence > self._start_scores.take(found.class_id)
+    def _finish(self, sequence: "_Sequence", found: Detections, track_ids: np.ndarray) -> Detections:
+        """The frame with its tracks, and without the boxes that are not to be reported."""
         if found.truncated and len(found) and found.confidence[-1] <= self._start_scores.min():
             found.truncated = False  # only weak boxes can be missing
-        return sequence.track(found, confident, time, self._report_weak)
+        sequence.annotate(found, track_ids)
+        is_reported = track_ids > 0
+        if not self._report_weak:
+            is_reported &= found.confidence > self._start_scores[found.class_id]
+        reported = is_reported.nonzero()[0]
+        return found if len(reported) == len(track_ids) else found[reported]
 
 
 class _Sequence:
@@ -116,34 +129,30 @@ class _Sequence:
 
     def __init__(self, regions: Regions) -> None:
         self._regions = regions
-        self._tracker = ByteTracker()
+        self.tracker = Tracker()
         self._finder = EventFinder(regions)
         self._counts = bool(regions.lines or regions.zones)
         self._recent: deque[Sighting] = deque(maxlen=_TRAIL_POINTS)
         self._trail: tuple[Sighting, ...] = ()
-        self._time = 0.0
 
-    def track(self, found: Detections, confident: np.ndarray, time: float, report_weak: bool) -> Detections:
+    def annotate(self, found: Detections, track_ids: np.ndarray) -> None:
+        """Give the frame that the tracker has just taken its `track_id`, `events` and `overlay`."""
         if not self._recent:
             for region in out_of_view(self._regions, found.width, found.height):
                 where = f"the {found.width}x{found.height} frames of {printable(sequence_of(found))}"
                 log.warning("warning: %s is not in %s. Give its points in pixels", region, where)
-        self._time = max(self._time, time)
-        track_ids = self._tracker.update(found.xyxy, found.confidence, found.class_id, confident, self._time)
+        time = self.tracker.time
         found.track_id = track_ids
         if self._counts:
-            events = self._finder.update(found, track_ids, self._tracker.ids, self._time)
+            events = self._finder.update(found, track_ids, self.tracker.tracks.ids, time)
             if events:
                 found.events = [*(found.events or ()), *events]
-        found.overlay = Overlay(self._time, self._trail, self._finder.markers)
-        if not self._recent or self._time - self._recent[-1].time >= TRAIL_SECONDS / _TRAIL_POINTS:
-            self._recent.append(Sighting(self._time, track_ids.copy(), found.xyxy.copy()))  # callers may change theirs
+        found.overlay = Overlay(time, self._trail, self._finder.markers)
+        if not self._recent or time - self._recent[-1].time >= TRAIL_SECONDS / _TRAIL_POINTS:
+            self._recent.append(Sighting(time, track_ids.copy(), found.xyxy.copy()))  # callers may change theirs
             self._trail = tuple(self._recent)
-
-        reported = (track_ids if report_weak else track_ids * confident).nonzero()[0]
-        return found if len(reported) == len(track_ids) else found[reported]
 
     def interrupt(self, lost: CameraLost) -> None:
         """End the tracks of a camera that has gone. Its record gets their exits."""
-        self._tracker.forget()
-        lost.events.extend(self._finder.forget(self._time))
+        self.tracker.forget()
+        lost.events.extend(self._finder.forget(self.tracker.time))

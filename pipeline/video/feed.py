@@ -9,7 +9,8 @@ from pipeline.images.pictures import Frame
 from pipeline.results import Failure, Result
 from pipeline.video.animations import PageReader
 from pipeline.video.kinds import Kind, kind_of
-from pipeline.video.recorded import Recordings, StartFilter
+from pipeline.video.recorded import Recordings
+from pipeline.video.rounds import RoundTracker
 
 if TYPE_CHECKING:
     from pipeline.gpu.cuda import Gpu
@@ -39,7 +40,7 @@ def open_feeds(
     keep_frames: bool,
     gpu: "Gpu | None",
     bit_depth: int | None = None,
-    start_filter: StartFilter | None = None,
+    tracker: RoundTracker | None = None,
     check_open: Callable[[], None] = lambda: None,
 ) -> Iterator[Feed]:
     """Yield a feed for each run of sources of one kind: video files, animations, or streams and webcams.
@@ -52,7 +53,7 @@ def open_feeds(
         keep_frames: each frame carries its pixels in `Frame.image`.
         gpu: where NVDEC decodes, or None for the CPU.
         bit_depth: the bits in use in the 16-bit samples of a TIFF's pages.
-        start_filter: gives a function for each file, which `in_order` applies to its results.
+        tracker: `in_order` puts the frames' results through it, while the decoders are still busy.
         check_open: called now and then while all cameras are silent. It ends the wait by raising.
 
     Raises:
@@ -62,7 +63,7 @@ def open_feeds(
     at_once = 1 if keep_frames else FILES_AT_ONCE
     for kind, group in groupby(sources, kind_of):
         if kind in (Kind.PAGES, Kind.OTHER):  # OTHER: the file has changed or gone since `is_video` was asked
-            yield Recordings(group, PageReader(stride, keep_frames, bit_depth).read, at_once, start_filter)
+            yield Recordings(group, PageReader(stride, keep_frames, bit_depth).read, at_once, tracker)
             continue
 
         require("av", "video")
@@ -70,6 +71,6 @@ def open_feeds(
         from pipeline.video.reader import VideoReader
 
         if kind is Kind.LIVE:
-            yield Cameras(group, stride, keep_frames, check_open, gpu)
+            yield Cameras(group, stride, keep_frames, check_open, gpu, tracker)
         else:
-            yield Recordings(group, VideoReader(stride, keep_frames, gpu).read, at_once, start_filter)
+            yield Recordings(group, VideoReader(stride, keep_frames, gpu).read, at_once, tracker)

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from itertools import chain
+from itertools import chain, islice
 from threading import Condition, Event, Thread
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,6 +22,7 @@ from pipeline.video.download import Download
 from pipeline.video.opening import describe
 from pipeline.video.outages import CameraLost
 from pipeline.video.reader import to_frame
+from pipeline.video.rounds import RoundTracker
 from pipeline.video.timeline import Position
 from pipeline.video.urls import public_name
 
@@ -242,7 +243,10 @@ class Cameras:
         keep_frames: bool,
         check_open: Callable[[], None] = lambda: None,
         gpu: "Gpu | None" = None,
+        tracker: RoundTracker | None = None,
     ) -> None:
+        self._tracker = tracker
+        self._batch_sizes: deque[int] = deque()  # of those whose results are still to come
         self._keep_frames = keep_frames
         self._check_open = check_open
         self._stop = Event()
@@ -282,6 +286,8 @@ class Cameras:
                 self._changed.notify_all()
             if self._decoders:
                 self._decoders.copier.wait()
+            if self._tracker:
+                self._batch_sizes.append(len(taken))
             yield self._to_items(taken)
 
     def _to_items(self, taken: list[tuple[str, _News]]) -> list[Frame | Failure]:
@@ -304,14 +310,15 @@ class Cameras:
             return Failure(name, f"cannot convert a frame: {describe(error)}")
 
     def in_order(self, results: Iterable[Result]) -> Iterator[Result]:
-        """The results as they come. A camera's first one after an outage gets the event of its return."""
-        lost_at: dict[str | None, float] = {}
-        for result in results:
-            if isinstance(result, CameraLost):
-                lost_at.setdefault(result.source, result.events[0]["time"])
-            elif isinstance(result, Detections) and result.source in lost_at:
-                result.events = [_return_event(result, lost_at.pop(result.source))]
-            yield result
+        """The results as they come. A batch's frames are tracked in one round."""
+        results = _with_return_events(results)
+        if self._tracker is None:
+            yield from results
+            return
+        for first in results:
+            batch = [first, *islice(results, self._batch_sizes.popleft() - 1)]
+            yield from (result for result in batch if isinstance(result, Failure))
+            yield from self._tracker.track([result for result in batch if isinstance(result, Detections)])
 
     def close(self) -> None:
         self._stop.set()
@@ -322,6 +329,17 @@ class Cameras:
         deadline = time.monotonic() + self._close_timeout
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
+
+
+def _with_return_events(results: Iterable[Result]) -> Iterator[Result]:
+    """Give a camera's first result after an outage the event of its return."""
+    lost_at: dict[str | None, float] = {}
+    for result in results:
+        if isinstance(result, CameraLost):
+            lost_at.setdefault(result.source, result.events[0]["time"])
+        elif isinstance(result, Detections) and result.source in lost_at:
+            result.events = [_return_event(result, lost_at.pop(result.source))]
+        yield result
 
 
 def _return_event(first: Detections, lost_at: float) -> dict[str, Any]:

@@ -7,31 +7,31 @@ from dataclasses import dataclass, field
 from itertools import islice
 from queue import SimpleQueue
 from threading import Event, Semaphore, Thread
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipeline.errors import ImageError
 from pipeline.images.pictures import Frame
 from pipeline.results import Detections, Failure, Result
+from pipeline.video.rounds import RoundTracker
 from pipeline.video.spool import Spool
 
 BATCH_BYTES = 128 << 20  # a batch of large frames ends early, so that those in flight stay within a gigabyte
 MAX_LEAD = 64  # files begun since the oldest one that is still decoding; each may hold a temporary file open
 CHUNKS_AHEAD = 4  # for each decoder
+MAX_UNTRACKED = 64  # frames of a later file that wait to be tracked in one round with those of others
 CLOSE_TIMEOUT = 5.0  # seconds; only a read that hangs, as on a lost network drive, takes so long
 
 # Gives a file's frames a few at a time until the event is set, and raises ImageError if the file is faulty.
 ReadFile = Callable[[str, Event], Generator[list[Frame], None, None]]
-# Gives a function for each file, through which its results go as they come: before they wait for their turn, and so
-# while the decoders are still busy.
-StartFilter = Callable[[], Callable[[Detections], Detections]]
 
 
 @dataclass(eq=False)
 class _File:
     index: int
-    filter: Callable[[Detections], Detections] | None
+    sequence: Any  # as the tracker knows it
+    untracked: deque[Detections] = field(default_factory=deque)
     free_chunks: Semaphore = field(default_factory=lambda: Semaphore(CHUNKS_AHEAD))
     spool: Spool = field(default_factory=Spool)
     finished: bool = False  # all its results have come back
@@ -57,11 +57,11 @@ class Recordings:
 
     live = False
 
-    def __init__(self, paths: Iterable[str], read: ReadFile, at_once: int, start_filter: StartFilter | None) -> None:
+    def __init__(self, paths: Iterable[str], read: ReadFile, at_once: int, tracker: RoundTracker | None) -> None:
         self._paths = iter(paths)
         self._read = read
         self._at_once = at_once
-        self._start_filter = start_filter
+        self._tracker = tracker
         self._stop = Event()
         self._begun = 0
         self._decoding: dict[_File, Thread] = {}
@@ -70,6 +70,7 @@ class Recordings:
         self._decoded = SimpleQueue()
         self._unreported: deque[_File] = deque()
         self._sent: deque[_Sent] = deque()
+        self._behind: list[_File] = []  # the files that have untracked frames
 
     def _decode(self, file: _File, path: str) -> None:
         try:
@@ -89,7 +90,7 @@ class Recordings:
         oldest = next((file.index for file in self._decoding), self._begun)
         count = min(self._at_once - len(self._decoding), oldest + MAX_LEAD - self._begun)
         for path in islice(self._paths, count):
-            file = _File(self._begun, self._start_filter() if self._start_filter else None)
+            file = _File(self._begun, self._tracker.start_file() if self._tracker else None)
             self._begun += 1
             self._unreported.append(file)
             thread = Thread(target=self._decode, args=(file, path), name="pipeline-video", daemon=True)
@@ -131,17 +132,38 @@ class Recordings:
             while sent.is_end:
                 yield from self._finish(sent.file)
                 sent = self._sent.popleft()
-            if sent.file.filter and isinstance(result, Detections):
-                result = sent.file.filter(result)
-            if sent.file is self._unreported[0]:
-                yield result
+            file = sent.file
+            if self._tracker and isinstance(result, Detections):
+                if not file.untracked:
+                    self._behind.append(file)
+                file.untracked.append(result)
+                yield from self._track(file, leave=0 if file is self._unreported[0] else MAX_UNTRACKED)
             else:
-                sent.file.spool.add(result)
+                yield from self._track(file)
+                yield from self._report(file, result)
         while self._sent:
             yield from self._finish(self._sent.popleft().file)
 
+    def _track(self, file: _File, leave: int = 0) -> Iterator[Result]:
+        """Track all but `leave` of a file's frames, each in a round with the next frame of every other file."""
+        while self._tracker and len(file.untracked) > leave:
+            files = self._behind
+            frames = [other.untracked.popleft() for other in files]
+            self._behind = [other for other in files if other.untracked]
+            tracked = self._tracker.track(frames, [other.sequence for other in files])
+            for other, found in zip(files, tracked, strict=True):
+                yield from self._report(other, found)
+
+    def _report(self, file: _File, result: Result) -> Iterator[Result]:
+        """Yield a result if it is its file's turn, or else keep it until then."""
+        if file is self._unreported[0]:
+            yield result
+        else:
+            file.spool.add(result)
+
     def _finish(self, file: _File) -> Iterator[Result]:
         """Note that a file has all its results, and yield those of later files whose turn has now come."""
+        yield from self._track(file)
         file.finished = True
         while self._unreported and self._unreported[0].finished:
             self._unreported.popleft()

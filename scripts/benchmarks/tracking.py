@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,6 +15,7 @@ from pipeline.tracking import Tracking
 OBJECTS = 30
 FRAMES = 300
 REPEATS = 7
+SEQUENCES = (1, 8, 32)  # that are tracked together
 LINES = [(0, 500, 1920, 500)]
 ZONES = [(0, 0, 900, 0, 900, 600, 0, 600)]
 
@@ -49,6 +51,12 @@ def microseconds(start: Callable[[], Callable[[Any], object]], frames: list[Any]
     return min(runs) / len(frames) * 1e6
 
 
+def start_rounds(tracking: Tracking, count: int) -> Callable[[Detections], object]:
+    """A function that gives a frame to each of `count` new sequences."""
+    sequences = [tracking.start_file() for _ in range(count)]
+    return lambda found: tracking.track([found] * count, sequences)
+
+
 def report(title: str, frames: list[Detections]) -> None:
     print(f"{title}, microseconds a frame")
     min_scores = np.full((1, 1), 0.25, np.float32)
@@ -57,7 +65,9 @@ def report(title: str, frames: list[Detections]) -> None:
         ("with a line", Tracking(min_scores, lines=LINES)),
         ("with a line and a zone", Tracking(min_scores, lines=LINES, zones=ZONES)),
     ):
-        print(f"  {name}: {microseconds(tracking.start_file, frames):.0f}")
+        for count in SEQUENCES:
+            cost = microseconds(partial(start_rounds, tracking, count), frames) / count
+            print(f"  {name}, in rounds of {count}: {cost:.0f}")
     if find_spec("trackers"):
         from trackers import ByteTrackTracker
 

@@ -31,7 +31,7 @@ def test_the_filter_is_the_textbook_kalman_filter():
             gain = covariance @ observe.T @ np.linalg.inv(covariance[:4, :4] + np.eye(4) * (size / 20) ** 2)
             mean = mean + gain @ (measured - mean[:4])
             covariance = (np.eye(8) - gain @ observe) @ covariance
-        state = motion.predict(state, steps / 30)
+        motion.predict(state, np.array([steps / 30]))
         motion.correct(state, measured[:, None], np.array([seen]))
         assert state[motion.BOX, 0] == pytest.approx(mean[:4])
         assert motion.uncertainty(state)[0] * size == pytest.approx(covariance[0, 0] ** 0.5)
