@@ -96,11 +96,6 @@ class Gpu:
         finalizer = weakref.finalize(owner, release)
         finalizer.atexit = False  # at exit the driver frees everything, and other threads may still run
 
-    def sleep_while_waiting(self) -> None:
-        """Make every thread's wait for this GPU sleep, not spin. Only for a process that is ours alone."""
-        device = call(driver.cuDeviceGet, self.ordinal)
-        call(driver.cuDevicePrimaryCtxSetFlags, device, driver.CUctx_flags.CU_CTX_SCHED_BLOCKING_SYNC.value)
-
     def stream(self, urgent: bool = False) -> "Stream":
         return Stream(self, urgent)
 

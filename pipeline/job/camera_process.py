@@ -7,10 +7,8 @@ import threading
 from contextlib import closing, suppress
 from multiprocessing.connection import Connection
 
-from pipeline.backends import choose_gpu
 from pipeline.detector import Detector
 from pipeline.errors import PipelineError, options_spelled
-from pipeline.gpu.opening import open_gpu
 from pipeline.job.cameras import LogMessage, Share
 from pipeline.results import Detections
 from pipeline.video import public_name
@@ -35,11 +33,7 @@ class _Sender(logging.Handler):
 def _watch(share: Share, sender: _Sender) -> None:
     # A name can depend on which other URLs a process has seen, so the job's own are used.
     names = {public_name(url): name for url, name in share.cameras.items()}
-    ordinal = choose_gpu(share.model, share.detector_options["device"])
-    if ordinal is not None:
-        open_gpu(ordinal).sleep_while_waiting()  # or each camera's decoder spins
     with Detector(share.model, **share.detector_options) as detector:
-        detector.warm_up(all_sizes=True)  # decoders that are starting can spoil the recording of a CUDA graph
         results = detector.stream(list(share.cameras), **share.stream_options)
         with closing(results):  # type: ignore[type-var]
             for result in results:
