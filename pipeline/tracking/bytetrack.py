@@ -9,7 +9,6 @@ which costs more than its arithmetic while decoders are busy. A sequence's track
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +16,7 @@ import numpy as np
 from pipeline.geometry import box_iou
 from pipeline.results import Detections
 from pipeline.tracking import motion
-from pipeline.tracking.pairs import Pairs
+from pipeline.tracking.pairs import Pairs, spans
 
 LOST_SECONDS = 1.0  # for which a track that is not seen is kept
 NEWCOMER_SECONDS = 0.35  # and one that was seen only once, which may have been a mistake
@@ -122,11 +121,10 @@ class _Round:
         self._seen = np.zeros(len(self._track_sequences), bool)
 
         frames = [step.found for step in steps]
-        self._box_counts = [len(found) for found in frames]
-        self._box_sequences = sequences.repeat(self._box_counts)
+        self._box_sequences = sequences.repeat([len(found) for found in frames])
         self._boxes = np.concatenate([found.xyxy for found in frames]).T.astype(np.float64, order="C")
         self._scores = np.concatenate([found.confidence for found in frames])
-        self._class_ids = np.concatenate([found.class_id for found in frames])
+        self._class_ids = np.concatenate([found.class_id for found in frames], dtype=np.intp)
         self._confident = self._scores > start_scores[self._class_ids]
         self._track_ids = np.zeros(len(self._scores), np.int64)  # of each box
 
@@ -134,7 +132,7 @@ class _Round:
         """Update the trackers, and return each step's track ids."""
         self._continue_tracks()
         self._hand_back(self._without_duplicates(self._unclaimed()))
-        return [self._track_ids[own] for own in _slices(self._box_counts)]
+        return [self._track_ids[own] for own in spans(self._box_sequences, len(self._steps))]
 
     def _unclaimed(self) -> np.ndarray:
         """The confident boxes that have no track."""
@@ -144,18 +142,20 @@ class _Round:
         state = self._tracks.state
         elapsed = np.array([step.time - step.tracker.time for step in self._steps])
         motion.predict(state, elapsed[self._track_sequences])
-        measured = state[motion.BOX].copy()
+        if not len(self._scores):
+            return
+        box_of_track = np.zeros(len(self._seen), np.intp)
 
         def join(tracks: np.ndarray, boxes: np.ndarray) -> None:
             self._seen[tracks] = True
             self._track_ids[boxes] = self._tracks.ids[tracks]
-            measured[:, tracks] = self._boxes[:, boxes]
+            box_of_track[tracks] = boxes
 
         join(*self._match())
         missed = (self._tracks.was_seen > self._seen).nonzero()[0]
         if len(missed) and len(unclaimed := self._unclaimed()):
             join(*self._search(missed, unclaimed))
-        motion.correct(state, measured, self._seen)
+        motion.correct(state, self._boxes.take(box_of_track, axis=1), self._seen)
 
     def _match(self) -> tuple[np.ndarray, np.ndarray]:
         """Tracks, and the boxes that continue them where they were expected."""
@@ -208,10 +208,11 @@ class _Round:
             sequences = sequences[alive]
         if len(starting):
             sequences = np.concatenate([sequences, self._box_sequences[starting]])
-            tracks = Tracks.joined([tracks, self._start_tracks(starting)]).select(sequences.argsort(kind="stable"))
+            order = sequences.argsort(kind="stable")
+            tracks = Tracks.joined([tracks, self._start_tracks(starting)]).select(order)
+            sequences = sequences[order]
 
-        counts = np.bincount(sequences, minlength=len(self._steps)).tolist()
-        for step, own in zip(self._steps, _slices(counts), strict=True):
+        for step, own in zip(self._steps, spans(sequences, len(self._steps)), strict=True):
             step.tracker.tracks = tracks.select(own)
             step.tracker.time = step.time
 
@@ -222,11 +223,6 @@ class _Round:
             tracker.last_id += 1
             self._track_ids[box] = tracker.last_id
         return Tracks.started(self._track_ids[boxes], self._boxes[:, boxes], self._times[sequences])
-
-
-def _slices(counts: list[int]) -> list[slice]:
-    """Consecutive slices of these lengths."""
-    return [slice(start, end) for start, end in pairwise(accumulate(counts, initial=0))]
 
 
 def _widened(xyxy: np.ndarray, margins: np.ndarray) -> np.ndarray:
