@@ -40,8 +40,8 @@ def write_atomic(path: Path, data: bytes | memoryview) -> None:
 
 def write_whole(path: str, data: bytes) -> None:
     """Write one of very many files, which appears whole or not at all. It takes four system calls and no flush."""
-    folder = path[: path.rfind(os.sep) + 1]
-    draft = f"{folder}.{os.getpid()}-{threading.get_ident():x}.part"
+    folder = os.path.dirname(path)  # noqa: PTH120
+    draft = os.path.join(folder, f".{os.getpid()}-{threading.get_ident():x}.part")  # noqa: PTH118
     try:
         try:
             descriptor = os.open(draft, _NEW_FILE_FLAGS, 0o666)

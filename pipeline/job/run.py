@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("pipeline")
 _BATCHES_WORTH_A_WARM_UP = 8
-_PICTURES_WORTH_THE_GPU = 256  # for drawing; the CPU has finished fewer before nvJPEG's encoder has started
+_PICTURES_WORTH_THE_GPU = 256  # fewer are drawn on the CPU, which has no encoder to start
 
 
 def run_job(options: JobOptions, *, stream: BinaryIO | None = None, observer: JobObserver | None = None) -> JobSummary:
