@@ -8,6 +8,7 @@ writers only append, and a crash tears one line at most. Files are known by size
 keeps. Whatever goes wrong with a manifest makes a file somebody else's, never ours.
 """
 
+import hashlib
 import json
 import logging
 import os
@@ -36,6 +37,11 @@ class Entry(NamedTuple):
     size: int = 0
     sha256: str | None = None
     origins: tuple[str, ...] = ()  # the input that the file was made from, under each path that it is known by
+
+    @classmethod
+    def for_content(cls, name: str, content: bytes, origins: tuple[str, ...]) -> "Entry":
+        """The entry of a file whose bytes are at hand."""
+        return cls(name, len(content), hashlib.sha256(content).hexdigest(), origins)
 
     def matches(self, path: str | Path) -> bool:
         """Whether the file at `path` is still the one that was written."""

@@ -7,7 +7,6 @@ The manifest also says which input each file was made from, so that the output o
 # Paths stay strings: pathlib would take longer than the file system does.
 
 import filecmp
-import hashlib
 import logging
 import os
 from collections import defaultdict
@@ -180,7 +179,7 @@ class FileSets(OutputFolder):
         if isinstance(content, Link):
             entry = Entry(name, 0, LINK, origins)
         else:
-            entry = Entry(name, len(content), hashlib.sha256(content).hexdigest(), origins)
+            entry = Entry.for_content(name, content, origins)
         if os.access(path, os.F_OK):
             if self._is_copy(name, content) if isinstance(content, Link) else entry.matches(path):
                 self._log.add([entry])

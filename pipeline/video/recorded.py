@@ -70,7 +70,6 @@ class Recordings:
         self._decoded = SimpleQueue()
         self._unreported: deque[_File] = deque()
         self._sent: deque[_Sent] = deque()
-        self._behind: list[_File] = []  # the files that have untracked frames
 
     def _decode(self, file: _File, path: str) -> None:
         try:
@@ -134,8 +133,6 @@ class Recordings:
                 sent = self._sent.popleft()
             file = sent.file
             if self._tracker and isinstance(result, Detections):
-                if not file.untracked:
-                    self._behind.append(file)
                 file.untracked.append(result)
                 yield from self._track(file, leave=0 if file is self._unreported[0] else MAX_UNTRACKED)
             else:
@@ -147,9 +144,8 @@ class Recordings:
     def _track(self, file: _File, leave: int = 0) -> Iterator[Result]:
         """Track all but `leave` of a file's frames, each in a round with the next frame of every other file."""
         while self._tracker and len(file.untracked) > leave:
-            files = self._behind
+            files = [other for other in self._unreported if other.untracked]
             frames = [other.untracked.popleft() for other in files]
-            self._behind = [other for other in files if other.untracked]
             tracked = self._tracker.track(frames, [other.sequence for other in files])
             for other, found in zip(files, tracked, strict=True):
                 yield from self._report(other, found)

@@ -1,6 +1,5 @@
 """Which files in a folder of drawings a job may replace, and noting those that it has drawn."""
 
-import hashlib
 import os
 from collections.abc import Iterable
 from contextlib import suppress
@@ -40,7 +39,7 @@ class DrawingFolder(OutputFolder):
         """Note the hash of a picture that has been saved. Any thread may call this. Videos get theirs on `close`."""
         name = self._pending.get(source)
         if name is not None:
-            self._log.add([Entry(name, len(content), hashlib.sha256(content).hexdigest(), self._origins(source))])
+            self._log.add([Entry.for_content(name, content, self._origins(source))])
             self._pending.pop(source, None)
 
     def close(self) -> None:
